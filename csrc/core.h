@@ -23,6 +23,19 @@ struct Extent {
   Index h, w;
 };
 
+// Pixels, or other rows, that lie `stride` floats apart.
+template <class Float>
+struct Pixels {
+  Float* data;
+  Index stride;
+};
+
+// The floats from one NHWC pixel to the next, for images that are a slice of a wider one's
+// channels. Zero stands for a dense image. No float outside a slice is written.
+struct PixelStrides {
+  Index input = 0, residual = 0, output = 0;
+};
+
 // A 2-D cross-correlation with zero padding. `padding` is the top and left one; `output` implies
 // the other two.
 struct ConvShape {
@@ -42,14 +55,24 @@ struct Filters {
   Index out_stride, in_stride, h_stride, w_stride;
 };
 
-enum class Activation { kClamp, kLeakyRelu, kHardswish, kSilu, kGelu, kGeluTanh };
+enum class Activation {
+  kClamp,
+  kLeakyRelu,
+  kHardswish,
+  kSilu,
+  kGelu,
+  kGeluTanh,
+  kSigmoid,
+  kHardsigmoid
+};
 
 // activation(x * scale[channel] + shift[channel] + residual): a bias, a batch norm, an addition and
 // an activation in one. Both arrays can be read kPointwiseSlack floats past their end.
 struct Pointwise {
   const float *scale, *shift;
   Activation activation;
-  float low, high;  // the clamp's limits; `low` is also the leaky ReLU's slope
+  float low, high;         // the clamp's limits; `low` is also the leaky ReLU's slope
+  bool adds_last = false;  // the residual is added after the activation instead
 };
 constexpr Index kPointwiseSlack = 64;
 
@@ -57,6 +80,7 @@ constexpr Index kPointwiseSlack = 64;
 struct Source {
   const float* data;
   Index channels;
+  Index stride = 0;  // as in PixelStrides
 };
 enum class Fill { kReflect, kReplicate, kCircular };
 struct Border {
@@ -73,10 +97,11 @@ struct Gather {
   const Pointwise* step;           // may be null
   const Border* border = nullptr;  // may be null, and must be with a residual
   ByImage by_image = {};
+  PixelStrides strides = {};  // of the residual and the output, where it is carried out by itself
 };
 
-// Images are dense, in NCHW or NHWC order. A residual needs NHWC output, and lies as that does;
-// with a clamp for an activation, it may be the output itself.
+// Images are NHWC, or dense NCHW. A residual is NHWC and needs NHWC output; with a clamp for an
+// activation, it may be the output itself.
 struct ConvOperands {
   const float* input;
   bool input_channels_last;
@@ -91,6 +116,10 @@ struct ConvOperands {
   // `packed`, and packs them a panel at a time into `panels`, which has room for each thread's.
   const Filters* filters = nullptr;
   float* panels = nullptr;
+  PixelStrides strides = {};
+  // If not null, `depthwise` also writes the sum of each row of its outputs, dense in
+  // [image][row][channel]. A mean over the image then need not read the image.
+  float* row_sums = nullptr;
 };
 
 // The gradient has the filters' shape, dense in that order or with the input channels innermost.
@@ -106,6 +135,7 @@ struct GradientOperands {
 struct Pooling {
   bool maximum, count_padding;
   Index divisor;
+  PixelStrides strides = {};
 };
 
 // Sizes are in floats. Packed filters depend on the filters' shape and groups alone.
@@ -124,6 +154,48 @@ struct Stage {
   Schedule schedule;
   const float* packed;
   Pointwise epilogue;
+};
+
+// One of several convolutions in a row. All are NHWC, and each is the only reader of the last.
+struct ConvStage {
+  const ConvKernel* kernel;
+  ConvShape shape;
+  Schedule schedule;
+  ConvOperands operands;  // its workspace, and the images between stages, are not used
+};
+
+// Runs stages a band of rows at a time, so that no image between them leaves a core's cache.
+struct BandedKernel {
+  // How many of the first stages gain from it: 0, or at least 2. Pointers among the operands say
+  // only whether there is a gather, a residual or row sums.
+  Index (*length)(const ConvStage*, Index count, int threads);
+  Index (*workspace_size)(const ConvStage*, Index count, int threads);
+  void (*run)(const ConvStage*, Index count, float* workspace, Threads);
+};
+
+enum class Arithmetic { kCopy, kAdd, kSubtract, kMultiply, kDivide };
+constexpr int kMostAxes = 6;
+
+// output = left (arithmetic) right, on tensors of any strides. A copy has no `right`. Axes are in
+// the output's order, outermost first, and an input's stride is 0 where it is broadcast.
+struct Elementwise {
+  Arithmetic arithmetic;
+  int axes;
+  Index sizes[kMostAxes], left[kMostAxes], right[kMostAxes], output[kMostAxes];
+};
+
+// Linear interpolation of NHWC images. A whole coordinate gives a copy, and so nearest neighbours.
+struct Resize {
+  Index batch, channels;
+  Extent input, output;
+  const float *rows, *columns;  // where in the input each of the output's lies, from 0 to size - 1
+};
+
+// Over the channels of each pixel.
+struct LayerNorm {
+  Index pixels, channels;
+  const float *weight, *bias;  // as Pointwise's arrays
+  float epsilon;
 };
 
 // The filters' gradient. The order of its sums depends on the shape and the schedule alone.
@@ -212,6 +284,13 @@ struct KernelSet {
                    float* workspace, Threads);
   const NormKernel* batch_norm;
   const RecurrentKernel* recurrent;
+  const BandedKernel* banded;
+  void (*elementwise)(const Elementwise&, const float* left, const float* right, float* output,
+                      Threads);
+  // A channel shuffle: output[pixel][channel * count + part] = parts[part][pixel][channel].
+  void (*interleave)(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
+  void (*resize)(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
+  void (*layer_norm)(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
 };
 
 // The sets that this processor can run, best first, ending in a null.

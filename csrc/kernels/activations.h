@@ -86,6 +86,10 @@ TORCHPLAN_INLINE V activate(V x, Vec low, Vec high) {
       return gated(x, x);
     case Activation::kGelu:
       return gelu(x);
+    case Activation::kSigmoid:
+      return gated(each([](Vec) { return splat(1); }, x), x);
+    case Activation::kHardsigmoid:
+      return each([](Vec x) { return at_most(at_least(x + 3, Vec{}), splat(6)) * (1.0f / 6); }, x);
     case Activation::kGeluTanh:
       break;
   }

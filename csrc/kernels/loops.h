@@ -39,13 +39,6 @@ TORCHPLAN_INLINE void for_each_vector(Index floats, Body body) {
   if (at < floats) body(at, floats - at);
 }
 
-// Pixels, or other rows, that lie `stride` floats apart.
-template <class Float>
-struct Pixels {
-  Float* data;
-  Index stride;
-};
-
 template <int N>
 struct Constant {
   static constexpr int value = N;

@@ -71,7 +71,7 @@ void gather_by_image(const Gather& gather, Range pixels, Range channels, Pixels<
 
 void apply_step(const Pointwise& step, Range channels, Index pixels, Pixels<const float> from,
                 const float* residual, Pixels<float> to) {
-  constexpr int kKinds = int(Activation::kGeluTanh) + 1;
+  constexpr int kKinds = int(Activation::kHardsigmoid) + 1;
   with_constant<kKinds>(int(step.activation) + 1, [&](auto constant) {
     constexpr Activation kKind = Activation(decltype(constant)::value - 1);
     (residual ? apply_as<kKind, true> : apply_as<kKind, false>)(step, channels, pixels, from,
