@@ -1,8 +1,8 @@
-# torchplan_core: the kernels, once for each instruction set, with no Python and no torch.
+# torchplan_core: the executor, and the kernels once for each instruction set, with no Python and no torch.
 option(TORCHPLAN_SANITIZE "Build with AddressSanitizer" OFF)
 option(TORCHPLAN_WIDE "Give the baseline kernels AVX-512's geometry, for tests" OFF)
 
-add_library(torchplan_core STATIC isa.cpp memory.cpp)
+add_library(torchplan_core STATIC isa.cpp memory.cpp executor/run.cpp executor/watch.cpp)
 target_include_directories(torchplan_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(torchplan_core PUBLIC cxx_std_17)
 set_target_properties(torchplan_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

@@ -66,10 +66,6 @@ struct Conv {
   ConvShape shape;
   Schedule schedule;
 
-  Stage stage(Address packed, Pointwise epilogue) const {
-    return {kernel, shape, schedule, floats(packed), epilogue};
-  }
-
   // Threads that share a block each read a panel once, so they can pack it as they go.
   bool packs_by_panel() const { return kernel->panel_size && schedule.shared; }
   Index unpacked_size(int threads) const {
@@ -82,20 +78,8 @@ struct Pool {
   Pooling how;
 };
 
-// The slots of a class whose `traverse` shows its objects to the cycle collector.
-template <class Class>
-nb::type_slots collected() {
-  const traverseproc traverse = [](PyObject* self, visitproc visit, void* arg) {
-    Py_VISIT(Py_TYPE(self));
-    return nb::inst_ready(self) ? nb::inst_ptr<Class>(self)->traverse(visit, arg) : 0;
-  };
-  static PyType_Slot slots[] = {{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {0, nullptr}};
-  return nb::type_slots(slots);
-}
-
 void bind_kernels(nb::module_&);
-void bind_recipes(nb::module_&);
-void bind_stand_ins(nb::module_&);
-void bind_links(nb::module_&);
+void bind_programs(nb::module_&);
+void bind_guards(nb::module_&);
 
 }  // namespace torchplan

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from torchplan.native.conv import NativeConv
 from torchplan.native.pool import NativePool
-from torchplan.native.post_ops import PostOpConv
 from torchplan.problem import Direction, Layout, Problem
 
 STOCK = "torch"
@@ -29,9 +28,9 @@ class Kernel(NamedTuple):
     pack: Callable[[Tensor], Tensor] | None = None
     packing: str = ""
     exact_strides: bool = False  # the result needs no check: it has the wanted layout's strides
-    fused: NativeConv | PostOpConv | None = None  # what can do the calls around it in the same pass
+    fused: NativeConv | None = None  # what runs it in a program, with the calls around it
     unpacked: Callable[..., Any] | None = None  # `run` and `pack` in one, for changing weights
-    pooling: NativePool | None = None  # what can take a held image in `run`'s place
+    pooling: NativePool | None = None  # the same for pooling
 
 
 class Candidate(Generic[P]):
@@ -47,7 +46,6 @@ class Candidate(Generic[P]):
     deterministic: bool = True
     native: bool = False  # it runs on torchplan's C++ core
     fuses: bool = False  # its kernels for 2-D images or rows have `fused`
-    only_before: frozenset[str] = frozenset()  # if any, it is timed only with one of these fused
     hoards: bool = False  # its library never frees the workspace, so even a lost race costs that
     revision: str = ""  # change it to have a registered kernel timed again
 

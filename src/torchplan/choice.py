@@ -16,7 +16,6 @@ WeightCheck = Literal["sample", "full"]
 
 AUTO = "auto"  # as a pin, it cancels those before it
 EVERY_OP = "*"
-ANY_CALLS = ("*",)  # as `fuse`, while the tuner finds out what follows
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -58,12 +57,13 @@ class LayerPlan(msgspec.Struct):
     choices: dict[Problem, Choice] = {}  # what tuning found; pins and rules come before it
     pins: tuple[Pin, ...] = ()  # the last one that applies wins
     rules: dict[str, Rules] = {}  # by operation, on top of those for EVERY_OP
+    uncaptured: str = ""  # why tuning could not capture the module as one graph
 
     def copy(self) -> "LayerPlan":
-        return LayerPlan(dict(self.choices), self.pins, dict(self.rules))
+        return LayerPlan(dict(self.choices), self.pins, dict(self.rules), self.uncaptured)
 
     def __bool__(self) -> bool:
-        return bool(self.choices or self.pins or self.rules)
+        return bool(self.choices or self.pins or self.rules or self.uncaptured)
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -73,6 +73,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     weight_check: WeightCheck = "sample"
     rules: Rules = Rules()
     max_memory: Annotated[int, msgspec.Meta(ge=0)] | None = None
+    capture: bool = True  # false if tuning found that graphs gain nothing
 
 
 class Identity(msgspec.Struct, frozen=True):

@@ -42,7 +42,7 @@ def context(device: str, kind: str) -> dict[str, object]:
     facts = msgspec.structs.asdict(Machine.here()) | {
         "torchplan": f"{torchplan.__version__}+{extension.build_id()}",
         "precision": accuracy.float32_precision(kind, device),
-        "switches": private.switches()[:-1],
+        "switches": private.choice_switches(),
     }
     if device == "cuda":
         matmul = torch.backends.cuda.matmul

@@ -143,10 +143,6 @@ class Bilinear(Operation[P]):
     @abstractmethod
     def grad_bias(self, grad_output: Tensor) -> Tensor: ...
 
-    def fusion_axis(self, problem: P) -> int | None:
-        """Where the channels are, if later calls can be fused with this one: 1, or -1."""
-        return None
-
     def groups(self, problem: P) -> int:
         return 1
 

@@ -21,6 +21,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     difference: float | None  # the largest in any output, as a share of that output's largest value
     kept_stock: bool
     peak: int | None = None  # the estimate for a call of the model, if it has a max_memory
+    first_call: float | None = None  # after `apply`, if the plan has graphs to capture
     timed: dict[str, int] = {}  # how many problems the store lacked, for each reason
     remembered: bool = False  # `before` and `after` come from the store
 
@@ -38,4 +39,4 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
         return (
             f"{speed}, tuning {format_seconds(self.tuning)}, "
             f"memory +{format_size(self.packed + self.scratch)}, difference {difference}"
-        )
+        ) + (f", first call {format_seconds(self.first_call)}" if self.first_call else "")

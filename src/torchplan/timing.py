@@ -15,6 +15,7 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     held_input: bool = False  # the input arrives channels_last where stock's is contiguous
     hold_output: bool = False
     fuse: tuple[str, ...] = ()
+    in_graph: bool = False
     flush_denormals: bool = False
     cold_weights: bool = False  # the rest of the model pushes the weights out of the caches
 
@@ -30,6 +31,7 @@ class Trial(msgspec.Struct):
     packed: int = 0  # bytes of weights, kept in the kernel's own form
     deterministic: bool | None = None
     seconds: float | None = None
+    penalty: float = 0.0  # seconds that it would cost the calls around it, by cutting their program
     error: float | None = None  # against float64, as a share of the largest output
     notes: list[str] = []
 

@@ -8,13 +8,15 @@ from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any
 
+import msgspec
 from torch import Tensor, nn
 
 from torchplan.attaching.entry import Entry, entry_behind
+from torchplan.capture.graphs import Graphs
 from torchplan.placement.post import Post
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.packed import PackedWeights
-from torchplan.runtime.router import ROUTER, Role, Router
+from torchplan.runtime.router import ROUTER, Flags, Router
 
 
 class AttachedRouter(Router):
@@ -26,7 +28,7 @@ class AttachedRouter(Router):
 
     COPYING = ("__reduce_ex__", "_replicate_for_data_parallel", "__prepare_scriptable__")
 
-    def _stock_twin(self) -> Any:
+    def stock_twin(self) -> Any:
         module = self.layer.module()
         assert module is not None
         twin = object.__new__(type(module))
@@ -41,7 +43,7 @@ class AttachedRouter(Router):
         return layer.name, layer.plan, layer.settings, self.role, names, self.post
 
     def reduce_module(self, protocol: int) -> Any:
-        reduced = self._stock_twin().__reduce_ex__(protocol)
+        reduced = self.stock_twin().__reduce_ex__(protocol)
         constructor, arguments, state, *rest = reduced
         if constructor is copyreg.__newobj__:  # type: ignore[attr-defined]
             constructor = _blank  # pickle reserves that one for itself
@@ -51,14 +53,14 @@ class AttachedRouter(Router):
 
     def replicate_module(self) -> nn.Module:
         """A replica lasts for one step, so it shares the plan and what has been checked."""
-        module, replica = self.layer.module(), self._stock_twin()._replicate_for_data_parallel()
+        module, replica = self.layer.module(), self.stock_twin()._replicate_for_data_parallel()
         for name, value in vars(replica).items():
             if isinstance(value, MethodType) and value.__self__ is module:
                 vars(replica)[name] = MethodType(value.__func__, replica)
         layer = copy.copy(self.layer)
         layer.module, layer.packed = weakref.ref(replica), PackedWeights()
         router = attach(replica, layer)
-        router.role, router.post = self.role, self.post
+        router.role, router.post = msgspec.structs.replace(self.role, captures=False), self.post
         set_entries(replica, router, set(_entries(module)))
         return replica
 
@@ -70,7 +72,7 @@ class AttachedRouter(Router):
         placing.follow(module, convert)
 
     def scriptable_module(self) -> nn.Module:
-        twin = self._stock_twin()
+        twin = self.stock_twin()
         twin._modules = dict(twin._modules)  # scripting replaces the children in place
         return twin.__prepare_scriptable__() if hasattr(twin, "__prepare_scriptable__") else twin
 
@@ -132,9 +134,6 @@ def set_entries(module: nn.Module, router: Router | None, names: set[str]) -> No
     for name in names - _entries(module).keys():
         assert router
         state[name] = Entry(router, name, state.get(name)).bound()
-    forward = _entries(module).get("forward")
-    if router and forward and forward.foreign is None:
-        router.direct_forward = weakref.ref(state["forward"])
 
 
 def _strip(module: nn.Module) -> None:
@@ -146,7 +145,7 @@ def _strip(module: nn.Module) -> None:
 
 def detach(module: nn.Module) -> None:
     if router := router_of(module):
-        router.role, router.post = Role(detached=True), None
+        router.role, router.post, router.graphs = Flags(detached=True), None, None
         router.forget_routes()
         router.layer.packed.clear()
     _strip(module)
@@ -167,10 +166,30 @@ def suspended(model: nn.Module, placed: bool = True) -> Iterator[None]:
         for module, router in routers.items():
             needed = router.post.methods & _entries(module).keys() if router.post and placed else ()
             set_entries(module, router, set(needed))
-            router.role = Role()
+            router.role = Flags()
         yield
     finally:
         for router, role in roles:
             router.role = role
         for state, name, bound in ours:
             state[name] = bound
+
+
+@contextlib.contextmanager
+def without_graphs(model: nn.Module) -> Iterator[None]:
+    """Layer by layer for a while, with captures and programs kept."""
+    routers = [router for module in model.modules() if (router := router_of(module))]
+    roles = [(router, router.role) for router in routers if router.role.captures]
+    try:
+        for router, role in roles:
+            router.role = msgspec.structs.replace(role, captures=False)
+        yield
+    finally:
+        for router, role in roles:
+            router.role = role
+
+
+def graphs_in(model: nn.Module) -> dict[Layer, Graphs]:
+    """Those of the modules that have tried to capture."""
+    routers = (router_of(module) for module in model.modules())
+    return {it.layer: it.graphs for it in routers if it and it.graphs}

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
+import torch
 from torch.compiler import is_dynamo_compiling
 
 from torchplan.attaching import scope, transformers
+from torchplan.capture import dynamo
 from torchplan.compiling import tracing
 from torchplan.native import private_compiler
 
@@ -21,6 +23,8 @@ def _template(self: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _traced(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():  # Dynamo has given up on this frame
         return entry.enter(args, kwargs)
+    if dynamo.is_tracing():  # a capture has reached a planned module that is no part of it
+        torch._dynamo.graph_break()
     if scope.any_scope():  # a parent's must not see our calls
         return scope.outside_scopes(_traced, entry, args, kwargs)
     # Dynamo checks whatever is read here again in every call, for every module.

@@ -15,15 +15,15 @@ from torch import Tensor, is_grad_enabled, nn
 from torchplan.attaching import scope, transformers
 from torchplan.attaching.doorway import doorway_for
 from torchplan.candidates import operation_of
+from torchplan.capture.graphs import Graphs
 from torchplan.errors import UsageError
 from torchplan.native import private, private_devices
 from torchplan.native.private import function_modes
 from torchplan.placement import post
-from torchplan.runtime import express, gate, lanes
-from torchplan.runtime.guards import is_open
+from torchplan.runtime import gate
 from torchplan.runtime.patches import none_patched, unroutable
 from torchplan.runtime.router import Router
-from torchplan.runtime.standins import Deferred, Held, in_new_region
+from torchplan.runtime.standins import Held, in_new_region
 
 
 class Entry:
@@ -36,7 +36,6 @@ class Entry:
         self.is_direct = name == "forward" and foreign is None
         operation = operation_of(kind) if self.is_direct else None
         self._shortcut = operation.shortcut if operation else None
-        self._may_have_lane = operation is not None and lanes.may_have_one(self._alive(), operation)
         self._known_forward = kind.forward
         self._has_fast_path = name == "forward" and issubclass(kind, transformers.WITH_FAST_PATHS)
 
@@ -80,22 +79,9 @@ class Entry:
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         router, module = self.router, self.module()
         role = router.role
-        if self.is_direct and module is not None:
-            if role.linked and not kwargs:
-                result = link.enter(module, args) if (link := router.link) else None
-                if result is None and args and type(args[0]) is not Tensor:
-                    result = express.through_layer(router, module, args)
-                if result is not None:
-                    return result
-            if router.post is None:
-                if role.routing:
-                    lane = None if kwargs else router.lane
-                    if lane is not None and (result := lane.enter(module, args)) is not None:
-                        return result
-                elif not role.sequence and (
-                    is_open() if role.opens_region else not function_modes()
-                ):
-                    return type(module).forward(module, *args, **kwargs)
+        idle = not (role.routing or role.opens_region or role.captures or function_modes())
+        if idle and self.is_direct and module is not None and router.post is None:
+            return type(module).forward(module, *args, **kwargs)
         if function_modes() and not role.detached and scope.any_scope():
             # A parent's scope must not see our calls.
             return scope.outside_scopes(self.enter, args, kwargs)
@@ -119,7 +105,7 @@ class Entry:
         role = router.role
         if module is None:
             module = self._alive()
-        pristine = none_patched(None)
+        pristine = none_patched()
         if not pristine and (role.routing or role.opens_region) and (name := unroutable()):
             router.layer.step_back_for(f"a patch to torch.nn.functional.{name}")
             return (wrap(self.original()) if wrap else self.original())(*args, **kwargs)
@@ -130,15 +116,20 @@ class Entry:
             if role.routing:
                 return scope.in_scope(router, method, args, kwargs)
             return method(*args, **kwargs)
-        usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward
-        if role.sequence and usual and self.is_direct and is_open():
-            return express.through_sequence(router, module, args[0])
-        if not role.routing:
+        if role.captures and self.name == "forward" and not is_grad_enabled():
+            router.graphs = router.graphs or Graphs()
+            return router.graphs.call(router, module, args, kwargs, self._by_layer)
+        return self._by_layer(args, kwargs, pristine)
+
+    def _by_layer(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], pristine: bool = False
+    ) -> Any:
+        router, module = self.router, self._alive()
+        if not router.role.routing:
             return self._call_stock(args, kwargs)
+        usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward
         kind = type(args[0]) if usual and pristine else None
-        if self._shortcut and kind in (Tensor, Held, Deferred) and not gate.closed():
-            if self._may_have_lane and kind is Tensor and not is_grad_enabled():
-                router.consider_lane(module, args[0])
+        if self._shortcut and kind in (Tensor, Held) and not gate.closed():
             result = self._shortcut(router.dispatch, module, args[0])
             if result is not NotImplemented:
                 return result

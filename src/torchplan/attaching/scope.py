@@ -9,16 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch.overrides import TorchFunctionMode
 
-from torchplan.candidates import FRONTS, OPERATIONS, through_front
+from torchplan.candidates import FRONTS, OPERATION_OF, through_front
 from torchplan.compiling import capturing, tracing
 from torchplan.native import private, private_compiler
 from torchplan.runtime import gate
 from torchplan.runtime.router import Router
-from torchplan.runtime.standins import Deferred, Held
+from torchplan.runtime.standins import Held
 
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
-_OURS = {*gate.PLAIN_TYPES, Held, Deferred}
-_OPERATION_OF = {call: each for each in OPERATIONS.values() for call in each.fronts}
+_OURS = {*gate.PLAIN_TYPES, Held}
 
 # A mode sees only the outermost torch function. This copy does not hand itself to the mode, which
 # so gets to see the linear and attention calls inside it.
@@ -69,7 +68,7 @@ class Scope(TorchFunctionMode):
                 return result
             reason = "unusual arguments"
         result = func(*args, **kwargs)
-        router.layer.step_back(_OPERATION_OF[func], args[0] if args else None, reason)
+        router.layer.step_back(OPERATION_OF[func], args[0] if args else None, reason)
         return result
 
     def _cover_checkpoints(self) -> bool:

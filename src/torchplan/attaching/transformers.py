@@ -12,7 +12,7 @@ from torchplan.compiling import capturing
 from torchplan.native import private
 from torchplan.runtime import gate
 from torchplan.runtime.router import Router
-from torchplan.runtime.standins import Deferred, Held
+from torchplan.runtime.standins import Held
 
 WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -28,10 +28,7 @@ class _Except:
 
 
 def _has_subclass(tensors: Any) -> bool:
-    return any(
-        each is not None and type(each) not in (*gate.PLAIN_TYPES, Held, Deferred)
-        for each in tensors
-    )
+    return any(each is not None and type(each) not in (*gate.PLAIN_TYPES, Held) for each in tensors)
 
 
 _TORCH = _Except(torch, overrides=_Except(torch.overrides, has_torch_function=_has_subclass))

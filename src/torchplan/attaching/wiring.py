@@ -17,10 +17,8 @@ from torchplan.choice import LayerPlan, Settings
 from torchplan.errors import UsageError
 from torchplan.native import extension, private
 from torchplan.operation import Operation
-from torchplan.runtime.express import is_sequential
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.links import is_linkable
-from torchplan.runtime.router import Role
+from torchplan.runtime.router import Flags
 
 Layers = dict[str, Layer]
 
@@ -77,8 +75,12 @@ def editing(model: nn.Module, keep: bool = True) -> Iterator[Layers]:
                 detach(module)
 
 
-def install(model: nn.Module, layers: Layers, holding: bool = False) -> None:
-    """Makes a model follow `layers`. With `holding`, results may be held wherever they arise."""
+def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: Any = None) -> None:
+    """Makes a model follow `layers`.
+
+    With `holding`, results may be held wherever they arise. `capturing` names the layers that want
+    a graph around them, if that is not for their plans to say.
+    """
     modules = {name: module for name, it in layers.items() if (module := it.module()) is not None}
     pinned = _with_ancestors(name for name, layer in layers.items() if layer.pinned_away())
     fusing = holding or any(layer.fuses() for layer in layers.values())
@@ -94,25 +96,25 @@ def install(model: nn.Module, layers: Layers, holding: bool = False) -> None:
     tracks = holding or any(layer.holds_for_backward() for layer in layers.values())
     regions = {n for n in _with_ancestors(holders) if private.can_hold and not _is_leaf(modules[n])}
 
-    fast = fusing and extension.kernels is not None and not layers[""].observer
-    linked = {n for n, m in modules.items() if fast and (is_linkable(m) or is_sequential(m))}
     posts = {
         name: post
         for name, module in modules.items()
         if (post := post_of(module)) and layers[name] is getattr(router_of(module), "layer", None)
     }
-    # The express way passes posts by, so it must not lead to another device.
-    linked -= {name for name, post in posts.items() if post.spans or post.device.type != "cpu"}
+    if capturing is None:
+        capturing = [name for name, layer in layers.items() if layer.wants_graph()]
+    # A graph passes posts by, so it must not lead to another device.
+    elsewhere = _with_ancestors(n for n, it in posts.items() if it.spans or it.device.type != "cpu")
+    captures = (_with_ancestors(capturing) & regions) - elsewhere if extension.kernels else set()
 
     def entries_for(name: str, module: nn.Module) -> set[str]:
         needs_shield = scoped and (
             isinstance(module, WITH_FAST_PATHS) or not is_quiet(type(module))
         )
-        wanted = _has_forward(module) and (name in regions or needs_shield or name in linked)
+        wanted = _has_forward(module) and (name in regions or needs_shield)
         placed = posts[name].methods if name in posts else frozenset()
         return routed[name] | placed | ({"forward"} if wanted else set())
 
-    with_gaps = _with_ancestors(modules.keys() - linked)
     entries = {name: entries_for(name, module) for name, module in modules.items()}
     busy = (name for name in modules if entries[name] or layers[name].plan)
     kept = _with_ancestors(["", *posts, *busy])
@@ -125,22 +127,18 @@ def install(model: nn.Module, layers: Layers, holding: bool = False) -> None:
             continue
         router = router_of(module) or attach(module, layer)
         layer.name, layer.warned = name, warned
-        absorbs = fusing and layer.absorbs()
-        # Under torch.compile, such a batch norm is left to the compiler: see share_of.
-        only_joins = absorbs and type(module) is nn.BatchNorm2d and is_linkable(module)
-        router.role = Role(
+        router.role = Flags(
             routing=bool(routed[name]),
             opens_region=name in regions,
             fusing=fusing and extension.kernels is not None,
-            absorbs=absorbs,
-            linked=name in linked and is_linkable(module),
-            sequence=name in linked and is_sequential(module),
-            all_links=name not in with_gaps,
-            passive=name not in pinned and (not routed[name] or only_joins),
+            captures=name in captures,
+            passive=name not in pinned
+            and (not routed[name] or _is_left_to_compiler(module, layer)),
             tracks=tracks,
             pinned_inside=name in pinned,
             scope_above=scoped if name else scope_above,
         )
+        router.graphs = router.graphs if name in captures else None
         router.forget_routes()
         set_entries(module, router, entries[name])
 
@@ -220,10 +218,14 @@ def _is_leaf(module: nn.Module) -> bool:
     return bool(stock) and not is_replaced(module) and next(module.children(), None) is None
 
 
+def _is_left_to_compiler(module: nn.Module, layer: Layer) -> bool:
+    """See compiling.shares."""
+    return type(module) is nn.BatchNorm2d and layer.absorbs()
+
+
 def _routed_methods(module: nn.Module, layer: Layer, pinned_inside: bool, fusing: bool) -> set[str]:
-    # A batch norm joins a recipe sooner through its router, and only that can keep it out of one.
-    normalizes = operation_of(type(module)) is OPERATIONS["batch_norm"]
-    if not (layer.can_leave_stock() or (fusing and (normalizes or not layer.absorbs()))):
+    # Under torch.compile, only its router can keep a batch norm out of a chain.
+    if not (layer.can_leave_stock() or (fusing and not layer.absorbs())):
         return {"forward"} if pinned_inside and isinstance(module, WITH_FAST_PATHS) else set()
     watched = layer.observer is not None and layer.observer.sees_everything
     slowed = pinned_inside and isinstance(module, WITH_FAST_PATHS)

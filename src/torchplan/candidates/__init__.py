@@ -13,6 +13,7 @@ _FOLDERS = (conv, linear, pool, interpolate, batch_norm, rnn, attention)
 
 OPERATIONS: dict[str, Operation[Any]] = {op.name: op for each in _FOLDERS for op in each.OPERATIONS}
 FRONTS = {call: front for each in OPERATIONS.values() for call, front in each.fronts.items()}
+OPERATION_OF = {call: each for each in OPERATIONS.values() for call in each.fronts}
 _BY_FORWARD = {kind.forward: each for each in OPERATIONS.values() for kind in each.module_types}
 
 BUILT_IN = {candidate.family for each in OPERATIONS.values() for candidate in each.candidates}

@@ -14,11 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchplan.compiling import arena
 from torchplan.compiling.call import Call, Stage, parse
 from torchplan.compiling.directions import operands_of
 from torchplan.compiling.sites import Site, Solution, site_of
 from torchplan.errors import RuleError, UsageError
-from torchplan.native import arena, extension, pointwise
+from torchplan.native import extension, pointwise
 from torchplan.native.layout import blank, relayout, relayouter, strides_of
 from torchplan.native.pointwise import ACTIVATIONS, Step
 from torchplan.problem import Layout, Shape
@@ -151,7 +152,7 @@ def _gatherer(call: Call, given: Tensors, parts: list[Tensor]) -> Run:
         given, addresses = _readable(given, fixes)
         step = before.make(0, addresses) if call.before else None
         sources = list(zip(addresses, widths, strict=False))
-        return pointwise.gather(sources, step, 0, arena.take_unnumbered(shape), pixels)
+        return pointwise.gather(sources, step, 0, arena.take(shape), pixels)
 
     return gather
 
@@ -188,7 +189,7 @@ def _in_one_pass(call: Call, given: Tensors, solution: Solution, output: Shape, 
             packer(kernel, given[_WEIGHT]),
             after.make(addresses[_BIAS], addresses),
             addresses[_RESIDUAL],
-            given[0].new_empty(output) if rows else arena.take_unnumbered(output),
+            given[0].new_empty(output) if rows else arena.take(output),
         )
 
     return run

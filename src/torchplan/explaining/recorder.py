@@ -185,7 +185,6 @@ class Recorder(Observer):
             self.rows[key] = _row(
                 layer, problem, FUSED, FUSED, candidates=trials, deterministic=True
             )
-        self._calls[key] += 1
 
     def left_to_stock(self, layer: Layer, op: str, first: Any, reason: str, gated: bool) -> None:
         self._calls[self._stock_row(layer, op, first, f"left to stock for {reason}")] += 1

@@ -18,10 +18,11 @@ kernels: Any = None  # the one in use, or None
 missing = ""  # why there is none
 
 
-def _torch_parallel_for() -> int:
-    """The address of torch's stable C function. It is not in the global symbol namespace."""
-    (library,) = (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")
-    return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value or 0
+def _torch_functions(*names: str) -> list[int]:
+    """The addresses of torch's stable C functions. They are not in the global symbol namespace."""
+    (path,) = (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")
+    library = ctypes.CDLL(str(path))
+    return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
 @functools.cache
@@ -33,7 +34,9 @@ def _load() -> None:
     global core, kernel_sets, kernels, missing
     try:
         loaded = importlib.import_module("torchplan.native._core")
-        loaded.borrow_threads(_torch_parallel_for())
+        loaded.borrow_threads(*_torch_functions("torch_parallel_for"))
+        queries = ("data_ptr", "dim", "sizes", "strides", "dtype")
+        loaded.borrow_tensor_queries(_torch_functions(*(f"aoti_torch_get_{it}" for it in queries)))
     except (ImportError, OSError, AttributeError, ValueError) as error:
         missing = f"torchplan's extension did not load ({summarize(error)})"
         return

@@ -1,10 +1,8 @@
 """Raw memory: scratch space, checksums, and emptying the caches."""
 
 import ctypes
-import functools
 import mmap
 import threading
-from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -12,31 +10,34 @@ from torch import Tensor
 from torchplan.native import extension, private
 
 _MAPPED_BYTES = 32 << 20  # from which glibc never uses freed memory again
+_HUGE_PAGE = 2 << 20
+_SMALL_FLOATS, _PATIENCE = 4 << 20, 256  # for giving back a scratch that one large call has left
 _advise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 class _Scratch(threading.local):
     buffer: Tensor | None = None
-    address = 0
-    floats = 0
+    address = floats = 0
+    modest_calls = 0  # in a row, that needed far less than there is
 
 
 _scratch = _Scratch()
 
 
 def scratch(floats: int) -> int:
-    """The address of this thread's workspace, good until its next call. It only grows."""
+    """The address of this thread's workspace, good until its next call."""
     mine = _scratch
-    if floats > mine.floats:
+    mine.modest_calls = mine.modest_calls + 1 if 4 * floats + _SMALL_FLOATS < mine.floats else 0
+    if floats > mine.floats or mine.modest_calls >= _PATIENCE:
         release_scratch()
-        mine.buffer = torch.empty(floats, dtype=torch.float32, device="cpu")
-        mine.address, mine.floats = mine.buffer.data_ptr(), floats
+        mine.buffer = buffer = torch.empty(floats, dtype=torch.float32, device="cpu")
+        mine.address, mine.floats = in_huge_pages(buffer, _HUGE_PAGE).data_ptr(), floats
     return mine.address
 
 
-def in_huge_pages(fresh: Tensor) -> Tensor:
-    """So large a tensor comes straight from the system, and would take a fault in every page."""
-    if fresh.nbytes >= _MAPPED_BYTES and fresh.is_cpu and _advise:
+def in_huge_pages(fresh: Tensor, least: int = _MAPPED_BYTES) -> Tensor:
+    """A large tensor comes straight from the system, and would take a fault in every page."""
+    if fresh.nbytes >= least and fresh.is_cpu and _advise:
         start = -(-fresh.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
         _advise(
             ctypes.c_void_p(start),
@@ -90,30 +91,18 @@ class Watch:
 
     def __init__(self, tensor: Tensor, offsets: Tensor | None = None) -> None:
         self._flat = tensor.detach().as_strided((span(tensor),), (1,))
-        self._offsets = offsets
-        self._native = extension.kernels is not None and tensor.is_cpu
-        if not self._native:
+        self._offsets, self.core = offsets, None
+        if extension.kernels is None or not tensor.is_cpu:
             self._copy = self._bits().clone()
             return
-        self._function = extension.kernels.checksum
-        self._arguments: tuple[int, ...] = extent(tensor)
-        if offsets is not None:
-            self._function = extension.core.checksum_at
-            width = tensor.element_size()
-            self._arguments = (tensor.data_ptr(), width, offsets.data_ptr(), len(offsets))
-        self._checksum = self._function(*self._arguments)
+        which = (0, len(self._flat)) if offsets is None else (offsets.data_ptr(), len(offsets))
+        self.core = extension.core.Watch(
+            extension.kernels, tensor.data_ptr(), tensor.itemsize, *which
+        )
 
     def _bits(self) -> Tensor:
         watched = self._flat if self._offsets is None else self._flat[self._offsets]
         return watched.view(torch.uint8)
 
-    def query(self) -> Callable[[], object]:
-        """A function whose result stays the same for as long as the bits do."""
-        return (
-            functools.partial(self._function, *self._arguments) if self._native else self.unchanged
-        )
-
     def unchanged(self) -> bool:
-        if self._native:
-            return self._function(*self._arguments) == self._checksum
-        return torch.equal(self._bits(), self._copy)
+        return self.core.unchanged() if self.core else torch.equal(self._bits(), self._copy)

@@ -1,6 +1,6 @@
 """Pointwise steps and concatenation, on float32 images that are channels_last."""
 
-import functools
+import itertools
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,8 @@ from torchplan.native import extension
 Step = Any  # csrc/step.h's Step
 Part = tuple[int, int]  # the address and the channel count of an image
 
-CLAMP, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH = range(6)  # csrc/core.h's Activation
+# csrc/core.h's Activation
+CLAMP, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, SIGMOID, HARDSIGMOID = range(8)
 
 
 class Activation(NamedTuple):
@@ -32,24 +33,22 @@ ACTIVATIONS = {
         Activation("silu", SILU),
         Activation("gelu", GELU),
         Activation("gelu_tanh", GELU_TANH),
+        Activation("sigmoid", SIGMOID),
+        Activation("hardsigmoid", HARDSIGMOID),
     )
 }
+IDENTITY = Activation("", CLAMP, -float("inf"), float("inf"))
+AFFINES = ("batch_norm", "scale", "shift")  # by a number, or by one for each channel
 
 
 FILLS = {"reflect": 0, "replicate": 1, "circular": 2}  # csrc/core.h's Fill
-_STAGES = {"cat": 0, "scale": 0, "batch_norm": 1, "add": 2, "pad": 4}  # activations are 3
 
 
 def is_chain(names: tuple[str, ...]) -> bool:
     """Whether one kernel can do these calls after a convolution, in this order."""
-    known = set(names) <= {"batch_norm", "add", *ACTIVATIONS}
-    return known and all(may_follow(names[:at], name) for at, name in enumerate(names))
-
-
-@functools.lru_cache(maxsize=256)
-def may_follow(done: tuple[str, ...], name: str) -> bool:
-    last, stage = _STAGES.get(done[-1], 3) if done else 0, _STAGES.get(name, 3)
-    return last < stage or last == stage == 1
+    ends = [*itertools.dropwhile(AFFINES.__contains__, names)]
+    activations = [name for name in ends if name != "add"]
+    return ends.count("add") <= 1 and len(activations) <= 1 and {*activations} <= {*ACTIVATIONS}
 
 
 def new_step(channels: int, bias: Tensor | None = None) -> Step:
@@ -63,7 +62,8 @@ def new_step(channels: int, bias: Tensor | None = None) -> Step:
 def hardtanh(low: Any, high: Any) -> Activation | None:
     if isinstance(low, Tensor) or isinstance(high, Tensor) or not low <= high:
         return None
-    return Activation("relu6" if (low, high) == (0, 6) else "hardtanh", CLAMP, low, high)
+    name = {(0, 6): "relu6", (0, float("inf")): "relu"}.get((low, high), "hardtanh")
+    return Activation(name, CLAMP, low, high)
 
 
 def leaky_relu(slope: Any) -> Activation | None:
@@ -72,32 +72,6 @@ def leaky_relu(slope: Any) -> Activation | None:
 
 def gelu(approximate: str) -> Activation | None:
     return ACTIVATIONS.get({"none": "gelu", "tanh": "gelu_tanh"}.get(approximate, ""))
-
-
-def normalized(step: Step, channels: int, vectors: tuple[Any, ...], epsilon: float) -> Step | None:
-    """`step`, then a batch norm's weight, bias, mean and variance. None if they are unusual."""
-    addresses = addresses_of(vectors, channels)
-    return step.normalized(*addresses, epsilon) if addresses and all(addresses[2:]) else None
-
-
-def addresses_of(vectors: tuple[Any, ...], channels: int) -> list[int] | None:
-    """0 for each that is None. None unless the others are dense float32 vectors of that length."""
-    addresses = []
-    for vector in vectors:
-        if vector is None:
-            addresses.append(0)
-        elif (
-            type(vector) in (Tensor, torch.nn.Parameter)
-            and vector.dtype is torch.float32
-            and vector.is_cpu
-            and vector.shape == (channels,)
-            and vector.is_contiguous()
-            and not vector.is_neg()
-        ):
-            addresses.append(vector.data_ptr())
-        else:
-            return None
-    return addresses
 
 
 def gather(

@@ -20,10 +20,12 @@ class Pooling(NamedTuple):
 
 
 class NativePool:
-    """Pooling of NHWC images, as the head of a recipe."""
+    """Pooling of NHWC images, as an instruction of a program."""
 
     def __init__(self, geometry: Geometry, how: Pooling) -> None:
         self.core = extension.core.Pool(geometry, *how)
+        whole = geometry.filter == geometry.input and not any(geometry.padding)
+        self.is_mean = whole and geometry.output == (1, 1) and not (how.maximum or how.divisor)
 
 
 def pool(geometry: Geometry, how: Pooling, layout: Layout, image: Tensor) -> Tensor:

@@ -48,11 +48,8 @@ def is_ordinary(tensor: Tensor) -> bool:
     return plain and not (in_functorch() or is_tracing())
 
 
-forward_ad_level = functools.partial(getattr, _forward_ad, "_current_level", 0)
-
-
 def in_forward_ad() -> bool:
-    return forward_ad_level() >= 0
+    return getattr(_forward_ad, "_current_level", 0) >= 0
 
 
 # The stack of torch function modes. Without these, a scope stays on inside child layers.
@@ -74,6 +71,9 @@ without_subclasses = find("_C.DisableTorchFunctionSubclass", contextlib.nullcont
 without_overrides = find("_C.DisableTorchFunction", contextlib.nullcontext)
 can_hold = without_subclasses is not contextlib.nullcontext
 _without_dispatch_modes = find("_C._DisableTorchDispatch", contextlib.nullcontext)
+without_dispatch_stack = find(
+    "utils._python_dispatch._disable_current_modes", contextlib.nullcontext
+)
 _without_functorch = find("_C._DisableFuncTorch", contextlib.nullcontext)
 without_autocast = find("_C._DisableAutocast", lambda: torch.autocast("cpu", enabled=False))
 
@@ -97,26 +97,20 @@ _cudnn_deterministic = find(
 
 is_profiling = find("_C._autograd._profiler_enabled", _assume(False))
 
-GATE_QUERIES = (is_tracing, in_functorch, dispatch_modes, function_modes, any_autocast)
 
-
-# PyTorch's global flags that change what may run, and last, whether a profiler is on.
-SWITCHES = (_deterministic, _onednn_enabled, is_profiling)
-CUDA_SWITCHES = (_cudnn_enabled, _cudnn_deterministic)
+def choice_switches() -> tuple[bool, ...]:
+    """PyTorch's global flags that change what may run."""
+    return _cudnn_enabled(), _cudnn_deterministic(), _deterministic(), _onednn_enabled()
 
 
 def switches() -> tuple[bool, ...]:
-    return tuple([query() for query in CUDA_SWITCHES + SWITCHES])
+    """Those, and whether a profiler is on."""
+    return (*choice_switches(), is_profiling())
 
 
 def only_sets_device(mode: object) -> bool:
     """Whether a function mode is the harmless one behind `torch.set_default_device`."""
     return type(mode).__module__ == "torch.utils._device"
-
-
-def version_names(tensor: Tensor) -> list[str]:
-    """The attribute behind `version`, if there is one."""
-    return ["_version"] * (not tensor.is_inference() and hasattr(tensor, "_version"))
 
 
 def version(tensor: Tensor) -> int:
@@ -128,20 +122,11 @@ storage_users = find("_C._storage_Use_Count", _assume(0))
 counts_storage_users = "_C._storage_Use_Count" not in absent
 has_storage = find("_C._has_storage", _assume(False))
 tensor_users = find("Tensor._use_count", _assume(0))
-_poison_storage = find("_C._set_storage_data_ptr_access_error_msg", _assume(None))
 
 
 def storage_handle(tensor: Tensor) -> int:
     """What `storage_users` takes. It is good for as long as the tensor lives."""
     return getattr(tensor.untyped_storage(), "_cdata", 0)
-
-
-def without_values(sizes: tuple[int, ...], complaint: str) -> Tensor:
-    """A float32 tensor whose reading raises the complaint, or else gives NaN."""
-    with unobserved(), torch.inference_mode(False):
-        blank = torch.full((), torch.nan, dtype=torch.float32, device="cpu").expand(sizes).detach()
-        _poison_storage(storage_handle(blank), complaint)
-    return blank
 
 
 _DispatchMode = find("utils._python_dispatch.TorchDispatchMode", object)

@@ -15,7 +15,6 @@ from torch import Tensor
 from torchplan import accuracy
 from torchplan.candidate import STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS, is_registered, stock_for
-from torchplan.choice import ANY_CALLS
 from torchplan.errors import UsageError, summarize
 from torchplan.native import memory, private
 from torchplan.native.cudnn.gpu import is_capturing
@@ -165,10 +164,10 @@ class Bench:
     @cached_property
     def _epilogue(self) -> Epilogue | None:
         problem: Any = self.problem
-        if self.conditions.fuse in ((), ANY_CALLS):
-            return None
-        axis = 1 if self.conditions.hold_output else -1
-        return Epilogue(self.conditions.fuse, problem.output, axis)
+        axis = -1 if self._operation.kind == "linear" else 1
+        return (
+            Epilogue(self.conditions.fuse, problem.output, axis) if self.conditions.fuse else None
+        )
 
     def _run_fused(self, candidate: Candidate[Any], epilogue: Epilogue) -> Tensor:
         solver, kernel = self._solver(candidate), self._kernels[candidate.name]

@@ -12,8 +12,7 @@ from torchplan import accuracy
 from torchplan.native import pointwise
 from torchplan.native.conv import NativeConv
 from torchplan.native.layout import relayout
-from torchplan.native.pointwise import ACTIVATIONS
-from torchplan.native.post_ops import PostOpConv
+from torchplan.native.pointwise import ACTIVATIONS, AFFINES
 from torchplan.operation import Judge, Operands
 from torchplan.problem import Shape
 
@@ -30,7 +29,8 @@ class Epilogue:
     """Tensors are dense, with the channels, which are along `axis`, innermost."""
 
     def __init__(self, names: tuple[str, ...], shape: Shape, axis: int) -> None:
-        self._names, self._shape, self._axis, self._channels = names, shape, axis, shape[axis]
+        self._names = sorted(names, key=lambda name: name in ACTIVATIONS)  # which costs the same
+        self._axis, self._channels = axis, shape[axis]
         vector = torch.empty(self._channels, dtype=torch.float32, device="cpu")
         self._norm = [accuracy.noise_like(vector, seed).abs() + 0.5 for seed in range(4)]
         self._pixels = math.prod(shape) // self._channels
@@ -45,17 +45,16 @@ class Epilogue:
     def _step(self, bias: Tensor | None) -> pointwise.Step:
         step = pointwise.new_step(self._channels, bias)
         for name in self._names:
-            if name == "batch_norm":
-                step = pointwise.normalized(step, self._channels, tuple(self._norm), 0.0)
+            if name in AFFINES:
+                step = step.normalized(*(vector.data_ptr() for vector in self._norm), 0.0)
             elif name != "add":
                 step = step.activated(*ACTIVATIONS[name][1:])
         return step
 
-    def inside(self, conv: NativeConv | PostOpConv, packed: Tensor, operands: Operands) -> Tensor:
+    def inside(self, conv: NativeConv, packed: Tensor, operands: Operands) -> Tensor:
         first = relayout(operands[0], "channels_last" if self._axis == 1 else "contiguous")
         parts, step = [(first.data_ptr(), conv.in_channels)], self._step(operands[2])
-        result = conv.launch(parts, None, packed, step, self._address, self._result)
-        return result if result is self._result else result.movedim(1, -1).flatten(0, 2)
+        return conv.launch(parts, None, packed, step, self._address, self._result)
 
     def as_a_pass(self, result: Tensor) -> Tensor:
         parts, step = [(result.data_ptr(), self._channels)], self._step(None)
@@ -68,7 +67,7 @@ class Epilogue:
         picks = torch.linspace(0, last, count, dtype=torch.float64, device="cpu").round().long()
         expected, scale = unfused.movedim(self._axis, -1).reshape(-1, self._channels)[picks], 0.0
         for name in self._names:
-            if name == "batch_norm":
+            if name in AFFINES:
                 weight, bias, mean, variance = self._norm
                 expected = (expected - mean) * (weight / variance.sqrt()) + bias
             elif self._residual is not None and name == "add":

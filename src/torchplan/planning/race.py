@@ -25,6 +25,7 @@ _AFFORDABLE = 0.25  # seconds for a run of stock that only vouches for another c
 _TIE = 1.03  # closer than this, the registry's order decides, so that tunings agree
 _STOCK_MARGIN = 1.05  # and stock needs beating by this much, and by what routing a call costs
 _ROUTING = 4e-6
+_CUT = 60e-6  # what a second native call costs a graph, with its tensors and its check of weights
 _HARMLESS_HOARD = 16 << 20
 
 Entrant = tuple[Candidate[Any], Trial]
@@ -47,6 +48,8 @@ def race(
     known = timings.get(key, shared)
     for candidate, trial in entrants:
         trial.seconds = known.get(stored_name(candidate))
+        joins = candidate.fuses or (candidate.native and OPERATIONS[problem.op].kind == "pool")
+        trial.penalty = _CUT * (bench.conditions.in_graph and not joins)
     stock, stocks = everyone[0]
     if stocks.status == "ok" and (stocks.seconds or 0) < _AFFORDABLE:
         bench.check(stock, stocks)
@@ -73,9 +76,6 @@ def _bar_hopeless(bench: Bench, everyone: list[Entrant]) -> None:
     def doubt_about(candidate: Candidate[Any], trial: Trial) -> str:
         if candidate.hoards and (bench.terms.room is not None or trial.scratch > _HARMLESS_HOARD):
             return f"it would never give back {format_size(trial.scratch)}"
-        wanted, fused = candidate.only_before, bench.conditions.fuse
-        if wanted and (wanted.isdisjoint(fused) or "add" in fused):
-            return f"it gains only before {', '.join(sorted(wanted))}, with no residual"
         return candidate.hopeless(problem, arriving)
 
     doubts = [(trial, doubt_about(it, trial)) for it, trial in everyone if trial.status == "ok"]
@@ -138,7 +138,9 @@ def _rounds(bench: Bench, entrants: list[Entrant], deadline: float) -> dict[str,
 
 def winner(trials: Iterable[Trial]) -> Trial | None:
     """The fastest of those that are timed and not rejected, unless stock is nearly as fast."""
-    timed = [(t, t.seconds) for t in trials if t.status == "ok" and t.seconds is not None]
+    timed = [
+        (t, t.seconds + t.penalty) for t in trials if t.status == "ok" and t.seconds is not None
+    ]
     lead = min((seconds for _, seconds in timed), default=0.0)
     for trial, seconds in timed:
         if seconds <= (lead * _STOCK_MARGIN + _ROUTING if trial.name == STOCK else lead * _TIE):

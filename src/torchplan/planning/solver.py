@@ -13,7 +13,7 @@ from torchplan.problem import Layout, Problem
 from torchplan.timing import Conditions
 
 Solver = Callable[..., Any]
-Packer = Callable[[Kernel, Tensor], Tensor]  # gives a weight's packed form, perhaps from a cache
+Packer = Callable[..., Tensor]  # gives a weight's packed form, perhaps from a cache
 
 
 def pack_anew(kernel: Kernel, weight: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from torchplan.rules import Rules, overlay
 from torchplan.timing import Trial
 from torchplan.units import format_size
 
-_FUSING = ("conv2d", "conv_transpose2d", "linear")
+FUSING = ("conv2d", "conv_transpose2d", "linear")
 _MOST_NAMED = 24
 
 
@@ -27,7 +27,7 @@ def pin_applies(pin: Pin, op: str, direction: Direction) -> bool:
         return False
     if pin.candidate == AUTO:
         return True
-    if pin.candidate == FUSED and (direction != "forward" or op not in _FUSING):
+    if pin.candidate == FUSED and (direction != "forward" or op not in FUSING):
         return False
     family = [c for c in OPERATIONS[op].candidates if c.answers_to(pin.candidate)]
     if pin.direction or direction == "backward":
@@ -49,8 +49,11 @@ class Terms(NamedTuple):
         pins = [pin for pin in plan.pins if pin_applies(pin, op, direction)]
         return cls(rules, pins[-1].candidate if pins and pins[-1].candidate != AUTO else None)
 
+    def excludes_fusion(self) -> bool:
+        return FUSED in (self.rules.exclude or ())
+
     def allows_fusion(self) -> bool:
-        return FUSED not in (self.rules.exclude or ()) and self.pin != STOCK
+        return not self.excludes_fusion() and self.pin != STOCK
 
     def tolerance(self, problem: Problem) -> float:
         arithmetic = problem.dtype

@@ -44,6 +44,7 @@ class Report:
         fallbacks = [each for each in findings.fallbacks if wanted(each.layer)]
         uncovered = [each for each in findings.nondeterministic if wanted(each.layer)]
         changes = {"rows": rows, "fallbacks": fallbacks, "nondeterministic": uncovered}
+        changes["graphs"] = [each for each in findings.graphs if wanted(each.layer)]
         changes["draws"] = [each for each in findings.draws if wanted(each.layer)]
         return Report(msgspec.structs.replace(findings, **changes), stories=True)
 

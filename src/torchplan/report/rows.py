@@ -60,6 +60,24 @@ class Draw(msgspec.Struct, frozen=True, order=True):
     device: str
 
 
+class TorchCall(msgspec.Struct, frozen=True):
+    """A call inside a graph that the executor does not run."""
+
+    layer: str
+    op: str
+    reason: str
+
+
+class Graph(msgspec.Struct, kw_only=True):
+    """A module that the plan would run as one graph."""
+
+    layer: str
+    uncaptured: str = ""  # why it ran part by part instead
+    native_calls: int = 0  # in one pass
+    instructions: int = 0  # in those
+    torch_calls: list[TorchCall] = []
+
+
 class Findings(msgspec.Struct, kw_only=True):
     model: str
     machine: str
@@ -73,3 +91,5 @@ class Findings(msgspec.Struct, kw_only=True):
     placement: Placement | None = None
     draws: list[Draw] = []
     max_memory: int | None = None
+    graphs: list[Graph] = []
+    outside_kernels: float | None = None  # seconds of the pass that no layer or instruction took

@@ -125,12 +125,33 @@ def _rows(rows: list[Row], everything: bool, stories: bool) -> Iterator[str]:
         yield f"{share:>6.1%} {format_seconds(seconds):>8}  {hint}"
 
 
+def _graphs(findings: Findings) -> Iterator[str]:
+    """Graphs that fare alike share a line."""
+    alike: dict[str, list[str]] = {}
+    for graph in findings.graphs:
+        counts = f"{_count(graph.native_calls, 'native call')} of {_count(graph.instructions, 'instruction')}"
+        story = (
+            f"Not one graph ({graph.uncaptured})" if graph.uncaptured else f"One graph, in {counts}"
+        )
+        alike.setdefault(story, []).append(graph.layer)
+    yield from (f"{story}: {_some(names)}." for story, names in alike.items())
+    calls = [call for graph in findings.graphs for call in graph.torch_calls]
+    for reason in dict.fromkeys(call.reason for call in calls):
+        ops = ", ".join(dict.fromkeys(call.op for call in calls if call.reason == reason))
+        names = list(dict.fromkeys(call.layer for call in calls if call.reason == reason))
+        yield f"Left to torch inside a graph, because {reason}: {ops}, in {_some(names)}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 def footnotes(findings: Findings) -> Iterator[str]:
+    yield from _graphs(findings)
     for reason in dict.fromkeys(each.reason for each in findings.fallbacks):
         cases = [each for each in findings.fallbacks if each.reason == reason]
         names = _some([each.layer for each in cases])
-        count = sum(each.count for each in cases)
-        calls = f"{count} call{'s' * (count > 1)}"
+        calls = _count(sum(each.count for each in cases), "call")
         yield f"Stepped back to stock PyTorch for {reason}: {calls}, in {names}."
     if findings.determinism_asked:
         cost = sum(row.calls * (row.determinism_cost or 0) for row in findings.rows)
@@ -162,7 +183,9 @@ def _some(names: list[str]) -> str:
 
 def heading(findings: Findings) -> str:
     passes = "forward and backward" if findings.backward else "forward"
-    return f"{findings.model}, {passes}: {format_seconds(findings.seconds)}"
+    rest = findings.outside_kernels
+    outside = "" if rest is None else f", {format_seconds(rest)} of it outside kernels"
+    return f"{findings.model}, {passes}: {format_seconds(findings.seconds)}{outside}"
 
 
 def render(findings: Findings, everything: bool = False, stories: bool = False) -> str:

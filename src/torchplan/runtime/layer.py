@@ -1,6 +1,5 @@
 """Layer: one module's part of the plan, and the candidate that it gives each problem."""
 
-import functools
 import sys
 import warnings
 import weakref
@@ -13,15 +12,13 @@ import torch
 from torch import nn
 from torch.profiler import record_function
 
-from torchplan.candidate import FUSED, STOCK, Candidate, Kernel
+from torchplan.candidate import FUSED, STOCK, Candidate
 from torchplan.candidates import OPERATIONS, is_registered, stock_for
-from torchplan.choice import ANY_CALLS, AUTO, Choice, LayerPlan, Settings
+from torchplan.choice import AUTO, Choice, LayerPlan, Settings
 from torchplan.errors import FallbackWarning, PlanError, RuleError
-from torchplan.native import extension, private
+from torchplan.native import private
 from torchplan.native.denormals import flushing
-from torchplan.native.layout import layouts_differ
-from torchplan.native.pool import NativePool
-from torchplan.operation import Bilinear, Operands, Operation, Options
+from torchplan.operation import Bilinear, Operands, Operation
 from torchplan.planning import race
 from torchplan.planning.bench import Bench, aside
 from torchplan.planning.evidence import Timings
@@ -29,14 +26,13 @@ from torchplan.planning.lookup import nearest_choice, nearest_problem, preferenc
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
 from torchplan.planning.terms import Terms, name_layer, pin_applies
-from torchplan.problem import GRADIENTS, Problem, Shape
+from torchplan.problem import GRADIENTS, Problem
 from torchplan.runtime.observer import Arrival, Observer, Step
 from torchplan.runtime.packed import PackedWeights
-from torchplan.runtime.recipes import Head, Recipe
-from torchplan.runtime.standins import blank_of
 from torchplan.text import layer_label
 from torchplan.timing import Conditions, Trial
 
+_POOLING = "simd.windows"
 _MOST_CHECKS = _MOST_RACES = 256  # remembered in one layer
 _ENOUGH_CHECKS = 4  # on sizes within a factor of two, for a model whose every call has a new one
 
@@ -137,10 +133,21 @@ class Layer:
         )
 
     def fuses(self) -> bool:
-        """Calls on a held result are fused too: with each other, and into the next convolution."""
+        """Calls on a held result are fused too, by a graph or a compiler."""
         return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
             (choice.fuse or choice.hold) and self.terms(problem).allows_fusion()
             for problem, choice in self.plan.choices.items()
+        )
+
+    def may_fuse(self, problem: Problem) -> bool:
+        ours = (problem.device, problem.dtype) == ("cpu", "float32")
+        return ours and not problem.changing_weights and self.terms(problem).allows_fusion()
+
+    def wants_graph(self) -> bool:
+        """Whether it has a part in a program, if a module around it is captured."""
+        choices = self.plan.choices.items() if self.settings.capture else ()
+        return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
+            (choice.fuse or choice.hold) and self.may_fuse(problem) for problem, choice in choices
         )
 
     def holds_for_backward(self) -> bool:
@@ -150,32 +157,22 @@ class Layer:
             p.direction != "forward" for p in choices
         )
 
-    def absorbed(
-        self, operation: Operation[Any], sizes: Shape, operands: Operands, options: Options
-    ) -> None:
-        with private.unobserved():
-            problem = operation.problem((blank_of(sizes), *operands[1:]), options)
-        if problem and self.observer:
-            self.observer.absorbed(self, problem)
-
     def conditions(self, problem: Problem, arrival: Arrival, choice: Choice) -> Conditions:
-        """As much of a choice's holding and fusing as the call and the terms allow."""
+        """As much of a choice's holding as the call and the terms allow."""
         operation, terms = OPERATIONS[problem.op], self.terms(problem)
-        if terms.pin == FUSED and not choice.fuse:
-            choice = Choice(choice.candidate, hold=True, fuse=ANY_CALLS)
-        if problem.direction in GRADIENTS:  # it lies as the tensor that it is the gradient of
-            holds = arrival.may_hold
-        else:
-            able = (
-                arrival.may_hold and problem.layout == "contiguous" and operation.holdable(problem)
+        in_graph, holds = arrival.fuse is not None, arrival.may_hold
+        if problem.direction not in GRADIENTS:  # which lie as the tensors that they belong to
+            able = problem.layout == "contiguous" and operation.holdable(problem)
+            wanted = (choice.hold and terms.pin != STOCK) or terms.pin == FUSED
+            wanted |= arrival.held_input and operation.passes_layout(problem)
+            holds = able and (
+                (holds or wanted or bool(arrival.fuse)) if in_graph else holds and wanted
             )
-            passes = arrival.held_input and operation.passes_layout(problem)
-            holds = able and (passes or (choice.hold and terms.pin != STOCK))
-        axis = _fusion_axis(problem) if arrival.may_fuse and terms.allows_fusion() else None
         return Conditions(
             held_input=arrival.held_input,
             hold_output=holds,
-            fuse=choice.fuse if axis == -1 or (axis and holds) else (),
+            fuse=arrival.fuse or (),
+            in_graph=in_graph,
             flush_denormals=bool(terms.rules.flush_denormals) and problem.device == "cpu",
             cold_weights=self.cold_weights and isinstance(operation, Bilinear),
         )
@@ -191,29 +188,30 @@ class Layer:
                 while len(self.races) > _MOST_RACES:
                     del self.races[next(iter(self.races))]
             choice = choice or self._planned(problem, terms)
-            conditions, packer = self.conditions(problem, arrival, choice), self._packer(problem)
+            conditions, packer = self.conditions(problem, arrival, choice), self.packer(problem)
+            if conditions.in_graph and self._pools_in_program(problem, terms, choice):
+                choice = choice.with_candidate(_POOLING)
             candidate = self._pick(
                 problem, terms, choice, lambda: Bench(problem, conditions, operands, terms, packer)
             )
             kernel = prepare(candidate, problem, conditions)
-            head = None if arrival.tracked else _head(kernel, problem, conditions, terms, packer)
-            if kernel.pooling and arrival.may_fuse and not (arrival.tracked or self.observer):
-                head = _pooling_head(kernel.pooling, problem, conditions)
-            if head is None:
-                conditions = msgspec.structs.replace(conditions, fuse=())
-                solver = make_solver(candidate, kernel, problem, conditions, operands, packer)
-        step = Step(problem, conditions, candidate, Recipe.launch if head else solver, head)
+            solver = make_solver(candidate, kernel, problem, conditions, operands, packer)
         if conditions.flush_denormals:
-            step = step._replace(solver=flushing(step.solver))
+            solver = flushing(solver)
         if private.is_profiling():
             label = f"torchplan {layer_label(self.name)} {problem.direction}: {candidate.name}"
-            step = step._replace(solver=_labelled(label, step.solver))
-        if self.observer:
-            step = step._replace(solver=self.observer.watch(self, step, operands))
-        if head:
-            head.core.wrapper = None if step.solver is Recipe.launch else step.solver
-            head.keeps_packed = not problem.changing_weights
-        return step
+            solver = _labelled(label, solver)
+        step = Step(problem, conditions, candidate, solver, kernel, choice)
+        return (
+            step._replace(solver=self.observer.watch(self, step, operands))
+            if self.observer
+            else step
+        )
+
+    def _pools_in_program(self, problem: Problem, terms: Terms, choice: Choice) -> bool:
+        """Stock's pooling never gains what it costs to leave a program for it."""
+        free = choice.candidate == STOCK and not terms.pin and OPERATIONS[problem.op].kind == "pool"
+        return free and (problem in self.plan.choices or self.settings.on_miss != "stock")
 
     def tune(
         self,
@@ -224,14 +222,14 @@ class Layer:
         timings: Timings,
         **limits: float,
     ) -> Choice:
-        """`advice` says whether to hold the result and what to fuse with it."""
+        """`advice` says whether to hold the result."""
         terms, conditions = self.terms(problem), self.conditions(problem, arrival, advice)
         trials = race.race(Bench(problem, conditions, operands, terms), timings, **limits)
         best = race.winner(trials)
         passes = conditions.held_input and OPERATIONS[problem.op].passes_layout(problem)
         hold = conditions.hold_output and not passes and problem.direction not in GRADIENTS
-        fuse = () if conditions.fuse == ANY_CALLS else conditions.fuse
-        choice = Choice(best.name if best else STOCK, hold, fuse)
+        hold = hold and (advice.hold or not conditions.in_graph)
+        choice = Choice(best.name if best else STOCK, hold, conditions.fuse)
         if choice.candidate == STOCK and not hold:
             choice = Choice()
         for trial in trials:
@@ -311,7 +309,7 @@ class Layer:
     def forget_checks(self) -> None:
         self._checks.clear()
 
-    def _packer(self, problem: Problem) -> Packer:
+    def packer(self, problem: Problem) -> Packer:
         if problem.changing_weights:
             return pack_anew
         operation = OPERATIONS[problem.op]
@@ -325,31 +323,6 @@ def _labelled(label: str, solver: Solver) -> Solver:
             return solver(*operands)
 
     return labelled
-
-
-def _fusion_axis(problem: Problem) -> int | None:
-    operation = OPERATIONS[problem.op]
-    ours = (problem.device, problem.dtype, problem.direction) == ("cpu", "float32", "forward")
-    if ours and extension.kernels and isinstance(operation, Bilinear):
-        return operation.fusion_axis(problem)
-    return None
-
-
-def _head(
-    kernel: Kernel, problem: Any, conditions: Conditions, terms: Terms, packer: Packer
-) -> Head | None:
-    axis = _fusion_axis(problem)
-    if not (kernel.fused and axis and (conditions.hold_output or conditions.fuse)):
-        return None
-    plan = None if conditions.fuse == ANY_CALLS else conditions.fuse
-    packed = functools.partial(packer, kernel)
-    gathers = terms.allows_fusion() and kernel.fused.gathers
-    return Head(kernel.fused, problem.output, axis, plan, gathers, packed)
-
-
-def _pooling_head(pooling: NativePool, problem: Any, conditions: Conditions) -> Head | None:
-    fits = conditions.hold_output or not layouts_differ(problem.output)
-    return Head(pooling, problem.output) if conditions.held_input and fits else None
 
 
 def _size_class(problem: Problem) -> tuple[Any, ...]:

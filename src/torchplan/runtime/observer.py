@@ -2,12 +2,11 @@
 
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from torchplan.candidate import Candidate
+from torchplan.candidate import Candidate, Kernel
 from torchplan.choice import Choice
 from torchplan.operation import Operands
 from torchplan.planning.solver import Solver
 from torchplan.problem import Problem
-from torchplan.runtime.recipes import Head
 from torchplan.timing import Conditions
 
 if TYPE_CHECKING:
@@ -19,18 +18,18 @@ class Arrival(NamedTuple):
 
     held_input: bool = False  # it has lost its class by now, and is plain and channels_last
     may_hold: bool = False
-    may_fuse: bool = False
-    tracked: bool = False  # by autograd
+    fuse: tuple[str, ...] | None = None  # in a graph: the calls that follow, for the same pass
 
 
 class Step(NamedTuple):
-    """One problem, ready to run. With a `head`, the solver takes a recipe and not the operands."""
+    """One problem, ready to run. The solver fuses nothing: a program does, with the kernel."""
 
     problem: Problem
     conditions: Conditions
     candidate: Candidate[Any]
     solver: Solver
-    head: Head | None = None
+    kernel: Kernel
+    choice: Choice
 
 
 class Observer:
@@ -48,7 +47,20 @@ class Observer:
         return step.solver
 
     def absorbed(self, layer: "Layer", problem: Problem) -> None:
-        """A call that has become part of a recipe."""
+        """A call that has become part of a program, with no candidate of its own."""
+
+    def entered(self, layer: "Layer", reason: str) -> None:
+        """A module runs as a graph, unless there is a reason why not."""
+
+    def left_outside(self, root: "Layer", layer: "Layer", op: str, reason: str) -> None:
+        """A call in the graph of `root` that stays a torch call."""
+
+    def host_call(self, layer: "Layer", op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Makes such a call, unless it is a planned one."""
+        return func(*args, **kwargs)
+
+    def program_ran(self, layers: Any, lowered: Any, seconds: list[float]) -> None:
+        """With the time of each instruction."""
 
     def left_to_stock(self, layer: "Layer", op: str, first: Any, reason: str, gated: bool) -> None:
         """A call that the gate kept from us, or else one that is no problem of ours."""

@@ -18,7 +18,6 @@ from torchplan.candidate import Kernel
 from torchplan.choice import WeightCheck
 from torchplan.native import memory, private
 from torchplan.planning.solver import Packer, pack_anew
-from torchplan.runtime import guards
 
 _FEW_BYTES = 32 << 10
 _FEWEST_LINES = 64
@@ -85,7 +84,8 @@ class PackedWeights:
     def packer(self, groups: int, check: WeightCheck) -> Packer:
         entries, version = self._entries, private.version
 
-        def packed(kernel: Kernel, weight: Tensor) -> Tensor:
+        def packed(kernel: Kernel, weight: Tensor, guard: Any = None) -> Tensor:
+            """A `guard` on the weight is made to fail too when its values change, or on `forget`."""
             entry = entries.get(id(weight))
             marks = (weight.data_ptr(), version(weight), weight.stride(), weight.shape)
             if entry is None or entry.marks != marks or not entry.watch.unchanged():
@@ -95,6 +95,9 @@ class PackedWeights:
                 if len(entry.forms) >= _MOST_FORMS:
                     entry.forms.clear()
                 form = entry.forms[kernel.packing] = pack_anew(kernel, weight)
+            if guard:
+                guard.entries(entries, {id(weight): entry}, [id(weight)])
+                guard.watch(entry.watch.core)
             return form
 
         return packed
@@ -108,14 +111,6 @@ class PackedWeights:
         entry = self._entries[id(weight)] = _Entry(weight, groups, check)
         return entry
 
-    def watch(self, weight: Tensor, guard: Any) -> None:
-        """Makes a guard fail when the weight, which has just been packed, needs packing again."""
-        entry = self._entries[id(weight)]
-        guard.item(self._entries, id(weight), entry)
-        names = ("data_ptr()", "stride()", "shape", "dtype", *private.version_names(weight))
-        guards.keep(guard, weight, *names)
-        guards.keep_results(guard, entry.watch.query())
-
     def clear(self) -> None:
         self._entries.clear()
 
@@ -125,7 +120,6 @@ class PackedWeights:
 
     def nbytes(self) -> int:
         forms = [form for entry in list(self._entries.values()) for form in entry.forms.values()]
-        forms += [form.scaled[1] for form in forms if hasattr(form, "scaled")]  # see post_ops.py
         return sum(memory.extent(form)[1] for form in forms)
 
 

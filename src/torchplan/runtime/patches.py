@@ -1,14 +1,12 @@
 """Notices when other code has replaced a function of torch.nn.functional that we stand in for."""
 
 import inspect
+import operator
 import os
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-
-from torchplan.native import extension
 
 _BY_RANK = ("conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_avg_pool")
 _NAMES = (
@@ -25,6 +23,7 @@ def _is_torchs(function: Any) -> bool:
 
 
 _ORIGINALS = {name: getattr(F, name) if _is_torchs(getattr(F, name)) else None for name in _NAMES}
+_current, _UNPATCHED = operator.itemgetter(*_NAMES), tuple(_ORIGINALS.values())
 
 
 def _patched() -> list[str]:
@@ -39,13 +38,5 @@ def unroutable() -> str:
     return next((name for name in _patched() if not name.startswith(_BUILT_IN)), "")
 
 
-def keep_unpatched(guard: Any) -> Any:
-    for name, original in _ORIGINALS.items():
-        guard.item(vars(F), name, original)
-    return guard
-
-
-# Its argument is a guard's subject, of which there is none.
-none_patched: Callable[[None], bool] = (
-    keep_unpatched(extension.core.Guard()).holds if extension.core else lambda _: not _patched()
-)
+def none_patched() -> bool:
+    return _current(vars(F)) == _UNPATCHED

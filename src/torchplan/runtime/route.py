@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torchplan.candidate import STOCK
 from torchplan.errors import RuleError
 from torchplan.native import private
-from torchplan.native.layout import relayout, strides_of
+from torchplan.native.layout import relayout
 from torchplan.operation import Bilinear, Joint, Operands, Operation, Options, Unary
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Problem
@@ -19,8 +19,7 @@ from torchplan.runtime import gate
 from torchplan.runtime.autograd import BilinearForward, Passes, UnaryForward
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
-from torchplan.runtime.recipes import Head
-from torchplan.runtime.standins import hold
+from torchplan.runtime.standins import as_stock_sees, hold
 
 Route = Callable[..., Any]  # takes the operands
 
@@ -43,17 +42,16 @@ def find_route(
     cast = _autocaster(operation, operands)
     seen = cast(operands) if cast else operands
     with private.unobserved():
-        problem = operation.problem(_as_stock_sees(seen) if held_input else seen, options)
+        first = as_stock_sees(seen[0]) if held_input else seen[0]
+    problem = problem_of(layer, operation, (first, *seen[1:]), options)
     if problem is None or problem.device == "meta" or 0 in problem.input:
         return _unplanned(layer, operation, stock, must_work=problem is None)
-    if isinstance(operation, Bilinear) and _is_changing(seen[1], layer.module()):
-        problem = msgspec.structs.replace(problem, changing_weights=True)
 
     tracked = [torch.is_grad_enabled() and getattr(each, "requires_grad", False) for each in seen]
     if not operation.gives_one_tensor(problem):
         arrival = arrival._replace(may_hold=False)
     if any(tracked):
-        route = _tracked(layer, operation, problem, seen, tracked, arrival._replace(tracked=True))
+        route = _tracked(layer, operation, problem, seen, tracked, arrival)
     else:
         route = _untracked(layer, problem, seen, arrival)
     if route is None:
@@ -61,23 +59,21 @@ def find_route(
     return _under_autocast(route, cast) if cast else route
 
 
-class _FromHead:
-    """A route that the router can also take with a stand-in that is not computed yet."""
-
-    def __init__(self, head: Head) -> None:
-        self.head = head
-
-    def __call__(self, *operands: Any) -> Tensor:
-        return self.head.start_held(*operands)
+def problem_of(
+    layer: Layer, operation: Operation[Any], operands: Operands, options: Options
+) -> Problem | None:
+    with private.unobserved():
+        problem = operation.problem(operands, options)
+    if problem and isinstance(operation, Bilinear) and _is_changing(operands[1], layer.module()):
+        return msgspec.structs.replace(problem, changing_weights=True)
+    return problem
 
 
 def _untracked(
     layer: Layer, problem: Problem, operands: Operands, arrival: Arrival
 ) -> Route | None:
     step = layer.step(problem, arrival, operands)
-    solver, head = step.solver, step.head
-    if head:
-        return _FromHead(head) if arrival.held_input and head.axis == 1 else head.start_plain
+    solver = step.solver
     if step.conditions.hold_output:
         return lambda *operands: hold(solver(*operands))
     return None if _is_plain_stock(layer, step) else solver
@@ -118,12 +114,6 @@ def _tracked(
                 return apply(*operands)[0]
 
     return (lambda *operands: hold(run(*operands))) if holds else run
-
-
-def _as_stock_sees(operands: Operands) -> Operands:
-    """With a contiguous first operand. Its values are not read, so the memory is the same."""
-    first = operands[0]
-    return first.as_strided(first.shape, strides_of(first.shape, "contiguous")), *operands[1:]
 
 
 def _is_changing(weight: Tensor, module: nn.Module | None) -> bool:

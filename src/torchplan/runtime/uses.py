@@ -1,30 +1,27 @@
-"""What happens when a torch function gets a stand-in: it fuses, follows, or gets a plain tensor."""
+"""What happens when a torch function gets a held tensor: it follows, or gets a plain one."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from torchplan.candidates.batch_norm.native import clamp_after
 from torchplan.native import private
 from torchplan.native.layout import is_dense, layouts_differ, relayout
 from torchplan.runtime import gate
 from torchplan.runtime.followers import FOLLOWERS
-from torchplan.runtime.fusable import CLAMPS, FUSABLE
-from torchplan.runtime.guards import is_open
-from torchplan.runtime.recipes import origins_of
-from torchplan.runtime.standins import (
-    ORIGINS,
-    Deferred,
-    Held,
-    StandIn,
-    before_write,
-    compute,
-    current_region,
-    hold,
-    settle,
-    state,
-)
+from torchplan.runtime.standins import ORIGINS, Held, current_region, hold, origins_of, settle
+
+# In training, a clamp joins the backward pass of the batch norm before it. Only in place: otherwise
+# somebody could ask for the gradient of what comes before. Each of these gives the limits.
+_CLAMPS: dict[Any, Callable[..., Any]] = {
+    F.relu: lambda inplace=False: inplace and (0.0, torch.inf),
+    F.relu6: lambda inplace=False: inplace and (0.0, 6.0),
+    F.hardtanh: lambda min_val=-1.0, max_val=1.0, inplace=False: inplace and (min_val, max_val),
+    **dict.fromkeys((torch.relu_, Tensor.relu_), lambda: (0.0, torch.inf)),
+}
 
 
 def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -34,30 +31,31 @@ def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any
 
 
 def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    region = state.region if is_open() else None if gate.closed() else current_region()
-    if (
-        region
-        and (region.fusing or (region.clamps and func in CLAMPS))
-        and (handler := FUSABLE.get(func))
-    ):
-        result = handler(*args, **kwargs)
-        if result is not NotImplemented:
-            return result
+    region = None if gate.closed() else current_region()
+    if region and region.clamps and func in _CLAMPS and args and _clamped(func, args, kwargs):
+        return args[0]
     tensors = [*_tensors_in(args), *_tensors_in(kwargs.values())]
-    stand_ins = [tensor for tensor in tensors if isinstance(tensor, StandIn)]
-    if not stand_ins and any(type(each) in (dict, slice) for each in (*args, *kwargs.values())):
+    held: list[Tensor] = [tensor for tensor in tensors if type(tensor) is Held]
+    if not held and any(type(each) in (dict, slice) for each in (*args, *kwargs.values())):
         with private.without_subclasses():  # it is somewhere that we do not look
             return func(*args, **kwargs)
-    if region and (condition := FOLLOWERS.get(func)) and condition(args, kwargs):
-        for tensor in stand_ins:
-            if type(tensor) is Deferred:
-                compute(tensor)
-        held: list[Tensor] = [tensor for tensor in tensors if type(tensor) is Held]
-        if held and all(type(t) is Held or _is_plain_and_contiguous(t) for t in tensors):
-            return _follow(func, args, kwargs, tensors, held)
-    for tensor in stand_ins:
+    follows = region and held and (condition := FOLLOWERS.get(func)) and condition(args, kwargs)
+    if follows and all(type(t) is Held or _is_plain_and_contiguous(t) for t in tensors):
+        return _follow(func, args, kwargs, tensors, held)
+    for tensor in held:
         settle(tensor)
     return func(*args, **kwargs)
+
+
+def _clamped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    tensor, limits = args[0], _CLAMPS[func](*args[1:], **kwargs)
+    if not limits or any(isinstance(it, Tensor) for it in limits) or not limits[0] <= limits[1]:
+        return False
+    tensor.__class__ = Tensor
+    try:
+        return clamp_after(tensor, *limits)
+    finally:
+        tensor.__class__ = Held
 
 
 def _tensors_in(values: Any) -> Iterator[Tensor]:
@@ -77,16 +75,7 @@ def _is_plain_and_contiguous(tensor: Tensor) -> bool:
     return plain and tensor.is_contiguous() and not exposed
 
 
-def _writes(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """Whether a follower may write to its first tensor."""
-    name = func.__name__
-    by_name = name.startswith("__i") if name.startswith("__") else name.endswith("_")
-    return by_name or bool(kwargs.get("inplace")) or any(each is True for each in args)
-
-
 def _follow(func: Any, args: Any, kwargs: Any, tensors: list[Tensor], held: list[Tensor]) -> Any:
-    if _writes(func, args, kwargs):
-        before_write(tensors[0])
     for tensor in held:
         tensor.__class__ = Tensor
     try:
@@ -111,7 +100,7 @@ def _as_subclass(self: Tensor, kind: type[Tensor]) -> Tensor:
 
 
 def install() -> None:
-    setattr(StandIn, "__torch_function__", classmethod(_torch_function))  # noqa: B010
-    setattr(StandIn, "as_subclass", _as_subclass)  # noqa: B010  torch does not pass this one on
+    setattr(Held, "__torch_function__", classmethod(_torch_function))  # noqa: B010
+    setattr(Held, "as_subclass", _as_subclass)  # noqa: B010  torch does not pass this one on
     for function in (_torch_function, _use):
         private.hide_from_dynamo(function.__code__)

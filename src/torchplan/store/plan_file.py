@@ -48,6 +48,7 @@ class _Layer(msgspec.Struct, forbid_unknown_fields=True):
     pins: tuple[Pin, ...] = ()
     rules: dict[str, Rules] = {}
     choices: tuple[_Choice, ...] = ()
+    uncaptured: str = ""
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -94,6 +95,7 @@ def dumps(plan: PlanData) -> str:
             "pins": own.pins,
             "rules": own.rules,
             "type": identity.type,
+            "uncaptured": own.uncaptured,
             "weight": identity.weight,
         }
         fields += [f'"{key}": {line(value)}' for key, value in rest.items() if value]
@@ -105,6 +107,9 @@ def dumps(plan: PlanData) -> str:
         fields = [f'"devices": {line(given.devices)}', f'"layers": {devices}']
         return block("{}", fields + [f'"output": {line(given.output)}'] * bool(given.output), 1)
 
+    settings = msgspec.structs.asdict(plan.settings)
+    if plan.settings.capture:
+        del settings["capture"]
     layers = block("{}", [layer(name) for name in sorted(plan.layers, key=natural_order)], 1)
     fields = {
         "fingerprint": line(plan.fingerprint),
@@ -113,7 +118,7 @@ def dumps(plan: PlanData) -> str:
         "machine": line(plan.machine),
         "model": line(plan.model),
         **({"placement": placement(plan.placement)} if plan.placement else {}),
-        "settings": line(plan.settings),
+        "settings": line(settings),
         "version": line(VERSION),
     }
     return block("{}", [f'"{key}": {text}' for key, text in fields.items()], 0) + "\n"
@@ -247,7 +252,7 @@ def _layer_from(layer: _Layer, place: str) -> LayerPlan:
             )
         fuse = tuple(map(normal_name, entry.fuse))
         if not is_chain(fuse):
-            order = "batch_norm, add and an activation, in that order"
+            order = "batch_norm, scale and shift, then one add and one activation"
             raise PlanError(f"at {place}.choices[{number}].fuse: only {order}, can be fused")
         if problem in choices:
             raise PlanError(f"at {where}: the layer already has a choice for this problem")
@@ -262,7 +267,7 @@ def _layer_from(layer: _Layer, place: str) -> LayerPlan:
         op if op == EVERY_OP else _known_op(op, f"{place}.rules"): _normal_rules(each)
         for op, each in sorted(layer.rules.items())
     }
-    return LayerPlan(choices, pins, rules)
+    return LayerPlan(choices, pins, rules, layer.uncaptured)
 
 
 def _known_op(op: object, place: str) -> str:

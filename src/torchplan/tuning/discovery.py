@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import sys
 import time
 from typing import Any
 
@@ -12,8 +13,7 @@ from torchplan.attaching.attach import suspended
 from torchplan.candidates import stock_for
 from torchplan.choice import Choice
 from torchplan.errors import ExampleError
-from torchplan.native import arena
-from torchplan.planning.terms import Terms
+from torchplan.planning.terms import FUSING, Terms
 from torchplan.timing import Trial
 from torchplan.tuning.allocation import Allocation
 from torchplan.tuning.ledger import Ledger, bytes_held
@@ -27,6 +27,8 @@ _HEADROOM = 0.5  # of the tolerance: other inputs will err a little differently
 _HOLDING_PASSES, _HOLDING_SECONDS = 4, 0.012  # and for each site
 _HOLDING_SHARE = 0.35  # of the budget
 _HOLDING_ACTIVATIONS = 3
+# And what capturing costs: for each module, for importing Dynamo, and in Python objects.
+_CAPTURE_SECONDS, _IMPORT_SECONDS, _CAPTURE_BYTES = 0.02, 2.0, 256 << 20
 
 
 class Discovery:
@@ -41,8 +43,9 @@ class Discovery:
         self.expected: Outputs | None = None  # stock's outputs, unless it breaks a limit
         self._survey: Survey | None = None
         self._first_ran: dict[Site, Trial] = {}
+        self.may_capture = max_memory is None and deadline == math.inf
 
-        if max_memory is None and deadline == math.inf:
+        if self.may_capture:
             outputs = self._holding_pass(deadline)
             self._ask_stock(outputs)
             return
@@ -51,8 +54,9 @@ class Discovery:
         del outputs
         if self._affords_holding(deadline):
             self._distrust_if_wrong(self._holding_pass(deadline))
-            if self.allocation:
-                self.allocation.resident += arena.nbytes()
+            self.may_capture = self._affords_capture(deadline)
+            if self.allocation and self.capturing():  # whose arena stays
+                self.allocation.resident += self.allocation.activations
 
     @property
     def usages(self) -> Usages:
@@ -68,6 +72,15 @@ class Discovery:
     def advice(self, site: Site) -> Choice:
         return self._survey.advice(site) if self._survey else Choice()
 
+    def capturing(self) -> list[str]:
+        """The layers that could run in a program."""
+        sites = self.usages if self.may_capture else ()
+        return [
+            layer.name
+            for layer, problem in sites
+            if problem.op in FUSING and problem.direction == "forward" and layer.may_fuse(problem)
+        ]
+
     def unraced(self, site: Site) -> Choice:
         """Stock, unless a limit kept the plain pass from it."""
         return Choice(self._first_ran[site].name) if site in self._first_ran else Choice()
@@ -82,7 +95,7 @@ class Discovery:
 
     def _pass(self, survey: Survey, holding: bool, watch: Any) -> Outputs:
         started, first = time.perf_counter(), not self.by_example
-        self._rehearsal.install(survey, holding)
+        self._rehearsal.install(survey, holding, capturing=())
         results, by_example = [], []
         for example in self._rehearsal.examples:
             survey.usages = {}
@@ -134,13 +147,23 @@ class Discovery:
             self._survey = None
 
     def _affords_holding(self, deadline: float) -> bool:
-        """That pass packs every weight, and held results live in buffers that stay."""
+        """Held results may be there in both layouts."""
         cost = _HOLDING_PASSES * self.pass_seconds + _HOLDING_SECONDS * len(self.usages)
         if cost > _HOLDING_SHARE * (deadline - time.perf_counter()):
             return False
         if (allocation := self.allocation) is None:
             return True
         needed = allocation.resident + _HOLDING_ACTIVATIONS * allocation.activations
+        return needed + allocation.peak(self.stock_trials()) <= allocation.spendable
+
+    def _affords_capture(self, deadline: float) -> bool:
+        seconds = _CAPTURE_SECONDS * len(self._rehearsal.layers)
+        seconds += _IMPORT_SECONDS * ("torch._dynamo" not in sys.modules)
+        if seconds > _HOLDING_SHARE * (deadline - time.perf_counter()):
+            return False
+        if (allocation := self.allocation) is None:
+            return True
+        needed = _CAPTURE_BYTES + _HOLDING_ACTIVATIONS * allocation.activations
         return needed + allocation.peak(self.stock_trials()) <= allocation.spendable
 
 

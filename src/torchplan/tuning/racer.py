@@ -76,7 +76,8 @@ class Racer(Observer):
         for layer in self._rehearsal.layers.values() if allocation else ():
             layer.packed.clear()
         holding = any(discovery.advice(site) != Choice() for site in self._usages)
-        self._rehearsal.install(self, holding)
+        capturing = discovery.capturing()
+        self._rehearsal.install(self, holding or bool(capturing), capturing)
         self._rehearsal.run_all()
         if allocation:
             races = {site: trials_of(site) for site in self._usages if site in self.raced}

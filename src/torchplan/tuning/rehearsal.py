@@ -27,10 +27,12 @@ class Rehearsal:
         self.model, self.layers, self.examples, self.backward = model, layers, examples, backward
         self._snapshot = snapshot
 
-    def install(self, observer: Observer | None = None, holding: bool = False) -> None:
+    def install(
+        self, observer: Observer | None = None, holding: bool = False, capturing: Any = None
+    ) -> None:
         for layer in self.layers.values():
             layer.observer = observer
-        wiring.install(self.model, self.layers, holding)
+        wiring.install(self.model, self.layers, holding, capturing)
 
     def run(self, example: Example, warm: bool = False) -> tuple[float, list[Tensor]]:
         """With `warm`, it is the second of two runs in a row that counts."""

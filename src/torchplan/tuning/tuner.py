@@ -1,14 +1,16 @@
 """Tunes a model: discover, race on the live tensors, and hear the whole model's verdict."""
 
 import contextlib
+import math
 import time
 import warnings
 from collections.abc import Iterator
 
 from torchplan import machine
+from torchplan.attaching.attach import graphs_in
 from torchplan.choice import Choice
 from torchplan.errors import FallbackWarning
-from torchplan.native import arena, memory
+from torchplan.native import memory
 from torchplan.outcome import Outcome
 from torchplan.timing import Trial
 from torchplan.tuning import verdict
@@ -32,10 +34,14 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
     weights = sum(parameter.nbytes for parameter in rehearsal.model.parameters())
     for layer in layers:
         layer.cold_weights = 2 * weights > machine.cache_bytes()
+        layer.plan.uncaptured = ""
+    verdict.set_capture(rehearsal, True)
 
     progress(0, 1, "finding the layers")
     with _planning_memory(rehearsal, max_memory), sharing(rehearsal, deadline) as ranks:
         discovery = Discovery(rehearsal, max_memory, deadline)
+        if not discovery.may_capture:
+            verdict.set_capture(rehearsal, False)
         racer = Racer(rehearsal, discovery, progress)
         ranks.time_together(discovery, racer.timings, progress, deadline)
         racer.race_all(deadline - _CLOSING_PASSES * discovery.pass_seconds)
@@ -49,30 +55,38 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
 
     # One last run leaves only what the plan uses, ready for the first call.
     rehearsal.install()
-    seconds = discovery.seconds
+    graphs = graphs_in(rehearsal.model)
+    for layer, tried in graphs.items():
+        layer.plan.uncaptured = "" if tried.captures else tried.failure
+    capturing = sum(it.seconds for tried in graphs.values() for it in tried.captures)
+    seconds, first_call = discovery.seconds, None
     if time.perf_counter() + discovery.pass_seconds < deadline:
-        _drop_buffers(rehearsal)
+        _drop_buffers(rehearsal, checks=bool(capturing) and deadline == math.inf)
         seconds = [rehearsal.run(example)[0] for example in rehearsal.examples]
+        first_call = capturing + sum(seconds) if capturing else None
     allocation = discovery.allocation
     return Outcome(
         before=sum(it.stock for it in comparisons) if comparisons else None,
         after=sum(it.planned for it in comparisons) if comparisons else sum(seconds),
         tuning=time.perf_counter() - started,
         packed=sum(layer.packed.nbytes() for layer in layers),
-        scratch=memory.scratch_bytes() + arena.nbytes(),
+        scratch=memory.scratch_bytes(),
         difference=difference,
         kept_stock=kept_stock,
+        first_call=first_call,
         peak=allocation.peak(_picks(discovery), tuning=False) if allocation else None,
         timed=dict(racer.timings.misses),
         remembered=any(it.remembered for it in comparisons),
     )
 
 
-def _drop_buffers(rehearsal: Rehearsal) -> None:
+def _drop_buffers(rehearsal: Rehearsal, checks: bool) -> None:
+    """Without its `checks`, the next call takes as long as it would in a new process."""
     memory.release_scratch()
-    arena.release()
     for layer in rehearsal.layers.values():
         layer.packed.clear()
+        if checks:
+            layer.forget_checks()
 
 
 @contextlib.contextmanager
@@ -103,8 +117,12 @@ def _hear_verdict(
     if allocation and not allocation.fits_beside(_picks(discovery), discovery.stock_trials()):
         return [], difference
     comparisons, losers, winners = [], set[Site](), set[Site]()
-    for example, usages in zip(rehearsal.examples, discovery.by_example, strict=True):
-        comparison = verdict.compare(rehearsal, example, usages, racer.timings, deadline)
+    pairs = zip(rehearsal.examples, discovery.by_example, strict=True)
+    timed = [verdict.compare(rehearsal, *pair, racer.timings, deadline) for pair in pairs]
+    if not any(it is None or it.gains_by_graphs() for it in timed):
+        verdict.set_capture(rehearsal, False)
+        timed = [it and it._replace(planned=it.planned * (it.by_layer or 1)) for it in timed]
+    for comparison, usages in zip(timed, discovery.by_example, strict=True):
         # Against a pin or a rule, stock is no rival.
         if comparison is None or comparison.gains() or any(map(verdict.is_forced, usages)):
             winners.update(usages)

@@ -6,8 +6,10 @@ import time
 from collections.abc import Iterable
 from typing import NamedTuple
 
+import msgspec
+
 from torchplan import machine
-from torchplan.attaching.attach import suspended
+from torchplan.attaching.attach import graphs_in, suspended, without_graphs
 from torchplan.choice import Choice
 from torchplan.errors import ExampleError
 from torchplan.planning.evidence import Timings, key_of_model
@@ -21,9 +23,11 @@ from torchplan.tuning.survey import Site, Usages
 # first, since all that follows magnifies their errors.
 _DEMOTIONS = (0.0, 0.25, 1.0, 1.0, 1.0)
 _LEAST_GAIN = 1.03
+_UNLIKE = 4  # times the allowance, which rounding in another order does not explain
 _PAIRS = (3, 25)  # the fewest and the most
 _SECONDS = 0.6  # for the pairs of one example, after the fewest
 _SHORT = 0.05
+_BY_LAYER, _CLEAR_GAIN = 7, 1.15  # the most runs without graphs, and what settles it in two
 
 
 class Comparison(NamedTuple):
@@ -32,9 +36,22 @@ class Comparison(NamedTuple):
     stock: float
     planned: float
     remembered: bool = False
+    by_layer: float | None = None  # the plan's time without its graphs, as a multiple of `planned`
 
     def gains(self) -> bool:
         return self.stock > _LEAST_GAIN * self.planned
+
+    def gains_by_graphs(self) -> bool:
+        return self.by_layer is None or self.by_layer > _LEAST_GAIN
+
+
+def set_capture(rehearsal: Rehearsal, capture: bool) -> None:
+    for layer in rehearsal.layers.values():
+        layer.settings = msgspec.structs.replace(layer.settings, capture=capture)
+
+
+def _has_graphs(rehearsal: Rehearsal) -> bool:
+    return any(graphs.captures for graphs in graphs_in(rehearsal.model).values())
 
 
 def is_forced(site: Site) -> bool:
@@ -59,13 +76,18 @@ def keep_answers(
     for share in (*_DEMOTIONS, None):
         rehearsal.install()
         try:
-            if any(layer.fuses() for layer in rehearsal.layers.values()):
-                rehearsal.run_all()  # some calls are fused only once their route is known
             error = difference(rehearsal.run_all(), expected)
         except ExampleError:
             break
         if error <= discovery.allowance():
             return error
+        if share == _DEMOTIONS[0] and _has_graphs(rehearsal):
+            # Code that asks whether it is being compiled may have taken another branch.
+            with without_graphs(rehearsal.model):
+                by_layer = difference(rehearsal.run_all(), expected)
+            if by_layer <= discovery.allowance() < error / _UNLIKE:
+                set_capture(rehearsal, False)
+                continue
         if share is None or time.perf_counter() > deadline or not _demote(discovery, racer, share):
             break
     revert(racer.raced, discovery, stock_fits=False)
@@ -104,10 +126,11 @@ def compare(
     in_layers = sum(count * (trial.seconds or 0.0) for trial, count in chosen if trial)
     known = {} if timings.misses else timings.get(key)
     if {"stock", "rest"} <= known.keys() and known["rest"] + in_layers > 0:
-        return Comparison(known["stock"], known["rest"] + in_layers, remembered=True)
+        return Comparison(known["stock"], known["rest"] + in_layers, True, known.get("by_layer"))
     contention = machine.Contention()
     if comparison := time_against_stock(rehearsal, example, deadline):
         seconds = {"stock": comparison.stock, "rest": comparison.planned - in_layers}
+        seconds |= {"by_layer": comparison.by_layer} if comparison.by_layer else {}
         timings.put(key, seconds, timings.all_shared and not contention.was_high(), replace=True)
     return comparison
 
@@ -131,4 +154,18 @@ def time_against_stock(
     if not pairs:
         return None
     before = statistics.median(stock for stock, _ in pairs)
-    return Comparison(before, before / statistics.median(stock / ours for stock, ours in pairs))
+    planned = before / statistics.median(stock / ours for stock, ours in pairs)
+    return Comparison(before, planned, by_layer=_time_by_layer(rehearsal, example, warm, deadline))
+
+
+def _time_by_layer(
+    rehearsal: Rehearsal, example: Example, warm: bool, deadline: float
+) -> float | None:
+    ratios: list[float] = []
+    while _has_graphs(rehearsal) and len(ratios) < _BY_LAYER and time.perf_counter() < deadline:
+        with without_graphs(rehearsal.model):
+            by_layer = rehearsal.run(example, warm or not ratios)[0]
+        ratios.append(by_layer / rehearsal.run(example, warm)[0])
+        if len(ratios) > 1 and min(ratios) > _CLEAR_GAIN:
+            break
+    return statistics.median(ratios) if len(ratios) > 1 else None

@@ -9,7 +9,7 @@ from torch import nn
 
 from torchplan.attaching import placing, wiring
 from torchplan.errors import UsageError
-from torchplan.explaining.draws import DrawRecorder
+from torchplan.explaining.graphs import GraphRecorder
 from torchplan.explaining.recorder import Recorder
 from torchplan.machine import Machine
 from torchplan.native import extension, private
@@ -33,7 +33,7 @@ def explain(
     """
     if not examples:
         raise UsageError("explain needs an example to run the model on, such as an input tensor.")
-    backward, recorder = arguments.flag(backward, "backward"), DrawRecorder(bool(kernels))
+    backward, recorder = arguments.flag(backward, "backward"), GraphRecorder(bool(kernels))
     with (
         wiring.editing(model, keep=False) as layers,
         rehearsing(model, layers, examples, backward) as rehearsal,
@@ -59,9 +59,11 @@ def explain(
         fallbacks=[Fallback(*key, count) for key, count in step_backs.items()],
         nondeterministic=sorted(recorder.uncovered),
         determinism_asked=any(each.deterministic for each in rules),
-        notes=_notes(model),
+        notes=_notes(model, layers[""].settings.capture),
         placement=placement,
         max_memory=layers[""].settings.max_memory,
+        graphs=[*recorder.graphs.values()],
+        outside_kernels=recorder.outside_kernels,
         draws=sorted(recorder.draws) if placement else [],
     )
     return Report(findings)
@@ -80,8 +82,10 @@ def _time_passes(rehearsal: Rehearsal, recorder: Recorder) -> float:
     return statistics.median(passes)
 
 
-def _notes(model: nn.Module) -> list[str]:
+def _notes(model: nn.Module, capture: bool) -> list[str]:
     notes = [f"Our own kernels are off: {extension.missing}."] if extension.missing else []
+    if not capture:
+        notes.append("No graph is captured: in tuning, none gained or the limits left no room.")
     if hidden := [name for name, module in model.named_modules() if private.is_compiled(module)]:
         notes.append(f"TorchScript or torch.compile hides what runs in {', '.join(hidden[:3])}.")
     return notes

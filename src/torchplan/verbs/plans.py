@@ -22,9 +22,10 @@ from torchplan.choice import (
     Settings,
     with_pins,
 )
+from torchplan.compiling import arena
 from torchplan.errors import FallbackWarning, PlanError, UsageError, suggest
 from torchplan.machine import Machine
-from torchplan.native import arena
+from torchplan.native import memory
 from torchplan.outcome import Outcome
 from torchplan.placement import assignment, devices
 from torchplan.placement.shares import Split
@@ -93,7 +94,9 @@ def apply(
                     choices[problem] = choice
             rules = dict(layer.plan.rules)
             rules |= {op: overlay(rules.get(op, Rules()), new) for op, new in given.rules.items()}
-            layer.plan = LayerPlan(choices, with_pins(layer.plan.pins, given.pins), rules)
+            layer.plan = LayerPlan(
+                choices, with_pins(layer.plan.pins, given.pins), rules, given.uncaptured
+            )
             layer.settings, layer.races = settings, {}
             layer.packed.clear()
         if dropped:
@@ -129,6 +132,7 @@ def reset(model: nn.Module) -> None:
     """Makes the model stock again: no plan, and no trace in its pickles. No weight is moved."""
     wiring.uninstall(model)
     arena.release()
+    memory.release_scratch()
 
 
 def _type_name(module: nn.Module) -> str:

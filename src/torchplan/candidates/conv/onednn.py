@@ -10,9 +10,8 @@ from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.identities import Library, Steps, on_one_row
-from torchplan.candidates.conv.native import geometry_of
 from torchplan.candidates.conv.problem import PLAIN, ConvCandidate, ConvProblem
-from torchplan.native import post_ops, private
+from torchplan.native import private
 from torchplan.native.layout import relayout
 from torchplan.problem import Layout, Shape
 
@@ -126,21 +125,13 @@ class Prepacked(ConvCandidate):
 
 
 class PostOps(Prepacked):
+    """A name that plans and pins may have. The calls after it are one pass of the executor's."""
+
     name = "onednn.post_ops"
     ops = ("conv2d",)
-    fuses, only_before = True, post_ops.ACTIVATIONS
 
-    def refusals(self, problem: ConvProblem) -> Iterator[str]:
-        return iter(
-            dict.fromkeys([*super().refusals(problem), *libraries.native_refusals(problem)])
-        )
-
-    def packed_bytes(self, problem: ConvProblem) -> int:
-        return 2 * super().packed_bytes(problem)
-
-    def prepare(self, problem: ConvProblem, layout: Layout) -> Kernel:
-        fused = post_ops.PostOpConv(geometry_of(problem))
-        return super().prepare(problem, layout)._replace(fused=fused)
+    def hopeless(self, problem: ConvProblem, arriving: Layout) -> str:
+        return f"it is {Prepacked.name}"
 
 
 CANDIDATES = [Plain(), ChannelsLast(), Prepacked(), PostOps()]

@@ -175,9 +175,6 @@ class Convolution(Bilinear[ConvProblem]):
     def holdable(self, problem: ConvProblem) -> bool:
         return layouts_differ(problem.output)
 
-    def fusion_axis(self, problem: ConvProblem) -> int | None:
-        return 1 if self._rank == 2 else None
-
     def groups(self, problem: ConvProblem) -> int:
         return problem.groups
 

@@ -93,9 +93,5 @@ class Linear(Bilinear[LinearProblem]):
     ) -> Callable[[Tensor], Tensor]:
         return relayouter(problem.result, layout)
 
-    def fusion_axis(self, problem: LinearProblem) -> int | None:
-        # Waiting takes a copy of the input, which must cost less than the pass that it saves.
-        return -1 if problem.weight[0] > problem.weight[1] else None
-
     def grad_bias(self, grad_output: Tensor) -> Tensor:
         return grad_output.reshape(-1, grad_output.shape[-1]).sum(0)

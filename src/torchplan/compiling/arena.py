@@ -1,8 +1,4 @@
-"""Memory for results that stay inside a model, used again so that no call takes a page fault.
-
-The nth result of a call goes where it went in the last one. Choosing anew would let small results
-that live long settle in large buffers, until all buffers were large.
-"""
+"""Memory for the results of a compiled graph's operators, used again so as to take no fault."""
 
 import math
 import threading
@@ -16,8 +12,6 @@ from torchplan.problem import Shape
 
 _MOST_BUFFERS = 64
 _MOST_SHAPES = 32  # remembered for one buffer
-_MOST_RESULTS = 4096  # of one call, that are told apart
-_PATIENCE = 32  # calls that need far less than there is, before the memory is given back
 
 
 class _Buffer:
@@ -56,8 +50,6 @@ class _Buffer:
 class _Arena(threading.local):
     def __init__(self) -> None:
         self.buffers: list[_Buffer] = []  # the smallest first
-        self.seats: dict[int, _Buffer] = {}  # by a result's number in its call
-        self.results = self.largest_wanted = self.frugal_calls = 0
 
 
 _arena = _Arena()
@@ -65,20 +57,6 @@ _arena = _Arena()
 
 def take(shape: Shape) -> Tensor:
     """An uninitialised float32 channels_last tensor."""
-    arena, floats = _arena, math.prod(shape)
-    if floats > arena.largest_wanted:
-        arena.largest_wanted = floats
-    arena.results = number = (arena.results + 1) % _MOST_RESULTS
-    buffer = arena.seats.get(number)
-    if not (buffer and buffer.floats >= floats and buffer.is_free()):
-        buffer = _free_buffer(floats)
-        if buffer in arena.buffers:
-            arena.seats[number] = buffer
-    return buffer.lend(shape)
-
-
-def take_unnumbered(shape: Shape) -> Tensor:
-    """The same for a compiled graph, whose calls have no end that can be seen."""
     return _free_buffer(math.prod(shape)).lend(shape)
 
 
@@ -98,21 +76,6 @@ def _free_buffer(floats: int) -> _Buffer:
     return buffer
 
 
-def end_of_call() -> None:
-    arena = _arena
-    arena.results = 0
-    frugal = arena.buffers and 4 * arena.largest_wanted < arena.buffers[-1].floats
-    arena.frugal_calls, arena.largest_wanted = arena.frugal_calls + 1 if frugal else 0, 0
-    if arena.frugal_calls >= _PATIENCE:
-        release()
-
-
-def nbytes() -> int:
-    return 4 * sum(buffer.floats for buffer in _arena.buffers)
-
-
 def release() -> None:
     """This thread's."""
     _arena.buffers.clear()
-    _arena.seats.clear()
-    _arena.results = 0

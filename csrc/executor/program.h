@@ -1,0 +1,125 @@
+// A program: kernels to run in order, on buffers that were laid out beforehand.
+//
+// It is immutable, so any number of threads may run one, each with an arena of its own. Running
+// takes no lock, and calls nothing but the kernels and the caller's `parallel_for`.
+#pragma once
+
+#include <optional>
+#include <variant>
+#include <vector>
+
+#include "../core.h"
+
+namespace torchplan {
+
+// Where a buffer is: `at` floats into the arena, or the at-th of the run's arguments or constants.
+enum class Place { kArena, kArgument, kConstant };
+struct Buffer {
+  Place place;
+  Index at;
+};
+
+// Pixels in one of the program's buffers. With no buffer, it stands for a null pointer.
+struct Operand {
+  int buffer = -1;
+  Index offset = 0, stride = 0;
+};
+
+// Each of these is core.h's struct of the same name, or a kernel's arguments, with operands where
+// that has pointers.
+namespace op {
+
+struct Pointwise {
+  Operand scale, shift;
+  Activation activation;
+  float low, high;
+  bool adds_last;
+};
+
+// An image, as it is or through a step and a border.
+struct Input {
+  Operand image;
+  Index channels;
+  std::optional<Pointwise> step;
+  std::optional<Border> border;
+  ByImage by_image;
+};
+
+struct Conv {
+  const ConvKernel* kernel;
+  ConvShape shape;
+  Schedule schedule;
+  Input input;
+  bool input_channels_last, output_channels_last;
+  Operand packed;
+  Pointwise epilogue;
+  Operand residual, output, row_sums;
+};
+
+struct Banded {
+  std::vector<Conv> stages;
+};
+
+struct Gather {
+  Input input;
+  Index pixels;
+  Operand residual, output;
+};
+
+struct Pool {
+  ConvShape shape;
+  Pooling pooling;
+  Operand input, output;
+};
+
+struct Elementwise {
+  torchplan::Elementwise loops;
+  Operand left, right, output;
+};
+
+struct Interleave {
+  std::vector<Operand> parts;
+  Index channels, pixels;  // of each part
+  Operand output;
+};
+
+struct Resize {
+  Index batch, channels;
+  Extent from, to;
+  Operand rows, columns, input, output;
+};
+
+struct LayerNorm {
+  Index pixels, channels;
+  float epsilon;
+  Operand weight, bias, input, output;
+};
+
+}  // namespace op
+
+using Instruction = std::variant<op::Conv, op::Banded, op::Gather, op::Pool, op::Elementwise,
+                                 op::Interleave, op::Resize, op::LayerNorm>;
+
+struct Program {
+  const KernelSet* kernels;
+  std::vector<Buffer> buffers;
+  std::vector<Instruction> instructions;
+};
+
+// The memory of one run.
+struct Frame {
+  float *arena, *workspace;
+  float* const* arguments;  // inputs and outputs
+  float* const* constants;  // packed weights, folded norms and tables
+};
+
+// In floats.
+Index workspace_size(const Program&, int threads);
+
+// How many of the first convolutions should become one op::Banded: 0, or at least 2.
+Index banded_length(const KernelSet&, const std::vector<op::Conv>&, int threads);
+
+// Runs instructions `first` to `end`. Unless `seconds` is null, it gets the time of each.
+void run(const Program&, const Frame&, Threads, Index first, Index end, double* seconds);
+
+}  // namespace torchplan

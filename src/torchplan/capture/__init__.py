@@ -1,0 +1,1 @@
+"""Captures the forward method of a module as a graph, and says when that graph still holds."""

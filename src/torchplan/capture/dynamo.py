@@ -1,0 +1,274 @@
+"""The only file that knows how to capture: Dynamo, called directly.
+
+torch.compile would patch nn.Module for the whole process, and stop after eight Sequentials. All
+that is used here is private to torch. Whatever goes wrong is a CaptureError, and the module then
+runs layer by layer.
+"""
+
+import contextlib
+import functools
+import itertools
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from types import FunctionType
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from torchplan.capture import tree
+from torchplan.errors import summarize
+from torchplan.graph.facts import Facts
+from torchplan.native import private, private_compiler
+
+_CONFIG = {
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    # What differs from an earlier capture of the same module becomes a symbol.
+    "automatic_dynamic_shapes": True,
+    "allow_unspec_int_on_nn_module": True,
+    "force_nn_module_property_static_shapes": False,
+    # Not sound for a tensor whose `data` is set, and of no use with so few guards.
+    "use_recursive_dict_tags_for_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "record_runtime_overhead": False,
+}
+_ON_A_MODULE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT", "DUPLICATE_INPUT")
+_ON_A_VALUE = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
+_BY_ADDRESS = ("ID_", "CLOSURE_", "FUNCTION_", "CLASS_", "MODULE_", "BUILTIN_")
+_CHANGES_MODE = ("enter", "nesting", "grad_enabled")  # in the names of such calls
+
+_numbers = itertools.count()
+_tracing = threading.local()
+
+
+class CaptureError(Exception):
+    pass
+
+
+class Trace(NamedTuple):
+    graph: Graph  # each node has its Facts
+    reads: tree.Reads
+    # Whether the graph holds for {"module": ..., "args": ..., "kwargs": ...}, if the tree's
+    # description for `reads` is as it was.
+    accepts: Callable[[dict[str, Any]], bool]
+    # Takes what runs the graph. Gives a function of the module, args and kwargs, which loads the
+    # graph's inputs, runs it, and does what forward would have done to Python objects.
+    wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
+    compared: list[Any]  # by their addresses, which must not be used again
+
+
+def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
+    return module.forward(*args, **kwargs)
+
+
+@private_compiler.run_while_tracing
+def is_tracing() -> bool:
+    return getattr(_tracing, "now", False)
+
+
+def new_key() -> str:
+    """Captures with one key learn from each other which sizes vary."""
+    return f"torchplan_{next(_numbers)}"
+
+
+def trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
+    try:
+        return _trace(modules, key, args, kwargs)
+    except CaptureError:
+        raise
+    except Exception as error:
+        raise CaptureError(_reason(error)) from None
+
+
+def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
+    from torch._dynamo import convert_frame
+
+    twins, weights = modules.stock_copy()
+    names = {id(twin): name for name, twin in twins.items()}
+    scope: dict[str, Any] = {"__name__": __name__}  # to which Dynamo adds what it needs
+    root = FunctionType(_forward.__code__.replace(co_name=key), scope)
+    with _dynamo(names):
+        output = convert_frame.fullgraph_capture(root, (twins[""], args, kwargs))
+        frame, backend = output.graph_capture_output, output.backend_input
+        if backend is None:
+            raise CaptureError("it makes no torch call")
+        graph = _plain_graph(backend.graph_module.graph, backend.example_inputs, weights, names)
+        arguments = {"module": twins[""], "args": args, "kwargs": kwargs}
+        reads, compared = _take_over_guards(frame.output_graph.guards, arguments, scope, names)
+        manager = frame.build_guards(root.__code__).guard_manager
+    code, name = frame.bytecode, backend.backend_id
+    scope.pop(name)
+    return Trace(
+        graph, reads, manager.check, lambda run: FunctionType(code, scope | {name: run}), compared
+    )
+
+
+@contextlib.contextmanager
+def _dynamo(names: dict[int, str]) -> Iterator[None]:
+    from torch._dynamo import config, convert_frame, utils, variables
+
+    call_method = variables.UserMethodVariable.call_function
+
+    def entering(method: Any, tracer: Any, *arguments: Any) -> Any:
+        """Dynamo notes which module is running only if that is called, and not for its methods."""
+        key, before = id(vars(method.obj.unwrap()).get("value")), tracer.nn_module_stack
+        if key in names:
+            tracer.nn_module_stack = before | {f"{key}@method{len(before)}": ("", nn.Module)}
+        try:
+            return call_method(method, tracer, *arguments)
+        finally:
+            tracer.nn_module_stack = before
+
+    with (
+        convert_frame.compile_lock,
+        utils.get_metrics_context(),
+        utils.dynamo_timed("torchplan"),
+        config.patch({name: it for name, it in _CONFIG.items() if hasattr(config, name)}),
+        mock.patch.object(variables.UserMethodVariable, "call_function", entering),
+        mock.patch.object(_tracing, "now", True, create=True),
+        warnings.catch_warnings(),
+    ):
+        warnings.filterwarnings("ignore", module="torch._dynamo")
+        yield
+
+
+def _reason(error: Exception) -> str:
+    frames = getattr(error, "real_stack", None) or []
+    places = [
+        f" ({Path(it.filename).name}:{it.lineno})" for it in frames if it.filename != __file__
+    ]
+    text = str(error).strip().partition("\n")[0]
+    if "data-dependent" in text.lower():
+        text = "a branch on data"
+    elif type(error).__name__ != "Unsupported":
+        text = summarize(error)
+    return text[:1].lower() + text[1:200] + "".join(places[-1:])
+
+
+def _plain_graph(
+    traced: Graph, inputs: list[Any], weights: list[Tensor], names: dict[int, str]
+) -> Graph:
+    """A copy with facts in the place of fake tensors, and nothing else of Dynamo's."""
+    graph, copies = Graph(), dict[Node, Node]()
+    known = {*map(id, weights)}
+    given = zip(traced.find_nodes(op="placeholder"), inputs, strict=True)
+    weight_nodes = {node for node, value in given if id(value) in known}
+    tensors = (it for node in traced.nodes for it in _tensors(node.meta.get("example_value")))
+    written = {_storage(it) for it in tensors if it.is_inference() or it._version}
+    for node in traced.nodes:
+        if node.target is torch._C._log_api_usage_once:
+            continue
+        _check(node)
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc]
+        copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[has-type]
+        stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
+        layer = ["", *(names[key] for key in stack if key in names)][-1]
+        facts = _facts(node.meta.get("example_value"), written)
+        copy.meta["facts"] = facts._replace(layer=layer, weight=node in weight_nodes)
+    return graph
+
+
+def _check(node: Node) -> None:
+    name = getattr(node.target, "__name__", "")
+    if node.op in ("get_attr", "call_module") or isinstance(
+        node.target, private_compiler.HigherOrderOperator
+    ):
+        raise CaptureError("a checkpoint, a condition or another graph inside the graph")
+    if node.meta.get("unbacked_bindings"):
+        raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
+    turns_off = node.args[:1] == (False,) or (name == "_enter_autocast" and node.args[2] is False)
+    if any(word in name for word in _CHANGES_MODE) and not turns_off:
+        raise CaptureError("it turns on gradients, autocast or a function transform")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [it for it in parts if isinstance(it, Tensor) and private.has_storage(it)]
+
+
+def _storage(fake: Tensor) -> int:
+    return fake.untyped_storage()._cdata
+
+
+def _hint(number: Any) -> Any:
+    if isinstance(number, torch.Size):
+        return torch.Size(map(_hint, number))
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def _facts(value: Any, written: set[int]) -> Facts:
+    if isinstance(value, torch.SymInt | torch.Size | int):
+        return Facts(number=_hint(value))
+    if not (tensors := _tensors(value)):
+        return Facts()
+    first = tensors[0]
+    return Facts(
+        shape=tuple(_hint(first.shape)) if value is first else (),
+        ordinary=all(map(_is_ordinary, tensors)),
+        tensor=id(value),
+        storage=_storage(first),
+        whole=_hint(first.numel()) * first.itemsize == _hint(first.untyped_storage().nbytes()),
+        written=_storage(first) in written,
+    )
+
+
+def _is_ordinary(fake: Tensor) -> bool:
+    plain = type(fake).__name__ == "FakeTensor" and not fake.is_neg()
+    return plain and fake.dtype is torch.float32 and fake.device.type == "cpu"
+
+
+def _take_over_guards(
+    guards: Any, arguments: dict[str, Any], scope: dict[str, Any], names: dict[int, str]
+) -> tuple[tree.Reads, list[Any]]:
+    """Removes the guards on what Tree.describe covers, which are nearly all.
+
+    Tree's own guard takes a tenth of their time, and knows our methods on a module from others.
+    """
+    from torch._dynamo.guards import _get_closure_vars
+
+    namespace = {**_get_closure_vars(), "L": arguments, "G": scope}
+
+    @functools.cache
+    def value_of(name: str) -> Any:
+        with contextlib.suppress(Exception):
+            return eval(name, namespace)
+
+    def locate(source: Any) -> tuple[Any, list[Any]]:
+        """The last of our modules on the way to a source, and the steps from there."""
+        steps: list[Any] = []
+        while source is not None and id(value_of(source.name)) not in names:
+            steps.insert(0, getattr(source, "member", getattr(source, "index", None)))
+            source = getattr(source, "base", None)
+        return source and value_of(source.name), steps[steps[:1] == ["__dict__"] :]
+
+    reads: defaultdict[str, set[str]] = defaultdict(set)
+    located = [(it, it.create_fn_name(), *locate(it.originating_source)) for it in guards]
+    located = [each for each in located if each[2] is not None]
+    for guard, kind, module, steps in located:
+        if not steps and kind == "NOT_PRESENT_IN_GENERIC_DICT":
+            reads[names[id(module)]].add(guard.create_fn.keywords["attr"])
+        elif steps and isinstance(steps[0], str) and steps[0] in vars(module):
+            value = vars(module)[steps[0]]
+            fixed = tree.is_immutable(value) and kind in _ON_A_VALUE
+            if fixed or tree.is_method_of(module, value):
+                reads[names[id(module)]].add(steps[0])
+    for guard, kind, module, steps in located:
+        name = names[id(module)]
+        if not steps:
+            covered = kind in _ON_A_MODULE
+        elif steps[0] in tree.TABLES:
+            covered = len(steps) <= 2
+        else:
+            hooks = name and str(steps[0]).startswith(tree.HOOK_TABLES)
+            covered = hooks or steps[0] in reads[name]
+        if covered:
+            guards.inner.discard(guard)
+    by_address = (it for it in guards if it.create_fn_name().startswith(_BY_ADDRESS))
+    return dict(reads), [value_of(it.name) for it in by_address]

@@ -1,0 +1,156 @@
+"""Graphs: the captures of one module, and which of them a call may run."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from torchplan.capture import dynamo
+from torchplan.capture.tree import Tree
+from torchplan.graph.partition import functionalize
+from torchplan.native import private
+from torchplan.runtime import gate
+from torchplan.runtime.executable import Layers, executable
+from torchplan.runtime.router import Router
+from torchplan.runtime.standins import Held, as_stock_sees, settle
+from torchplan.trees import tensors_in
+
+MOST_CAPTURES = 6  # of one module
+
+_GLOBAL_HOOKS = private.hook_tables(nn.Module()) + private.hook_tables(nn.Module(), "backward")
+_lock = threading.RLock()
+
+Function = Callable[[nn.Module, Any, Any], Any]
+
+
+class _Look(NamedTuple):
+    """What a look at the modules found. It stands for as long as the guard holds."""
+
+    guard: Any
+    roles: list[Any]  # a new plan gives each router a new one
+    function: Function | None
+
+
+class _Capture:
+    def __init__(self, tree: Tree, key: str, args: Any, kwargs: Any) -> None:
+        started = time.perf_counter()
+        self.trace = dynamo.trace(tree, key, args, kwargs)
+        functionalize(self.trace.graph)
+        self._description = tree.describe(self.trace.reads)
+        self.look: _Look | None = None
+        self.seconds = time.perf_counter() - started
+
+    def function_for(self, module: nn.Module, arguments: dict[str, Any]) -> Function | None:
+        look = self.look
+        if look is None or not look.guard.holds(module):
+            look = self.look = self._look_again(Tree(module), look)
+        return look.function if look.function and self.trace.accepts(arguments) else None
+
+    def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
+        guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
+        if tree.obstacle() or tree.describe(self.trace.reads) != self._description:
+            return _Look(guard, roles, None)
+        if last and last.function and [*map(id, roles)] == [*map(id, last.roles)]:
+            return _Look(guard, roles, last.function)
+        run = executable(self.trace.graph, Layers(tree.modules, tree.routers))
+        return _Look(guard, roles, self.trace.wrap(run))
+
+
+class Graphs:
+    """It refers to no module that owns it, and is never copied or pickled."""
+
+    def __init__(self) -> None:
+        self.captures: list[_Capture] = []  # the last that was used comes first
+        self.failure = ""  # why no further capture is tried
+        self._key, self._obstacle = dynamo.new_key(), tuple[Any, ...]()
+
+    def forget_programs(self) -> None:
+        self._obstacle = ()
+        for capture in self.captures:
+            capture.look = None
+
+    def call(
+        self,
+        router: Router,
+        module: nn.Module,
+        args: Any,
+        kwargs: Any,
+        by_layer: Callable[..., Any],
+    ) -> Any:
+        """Runs a graph, or else `by_layer(args, kwargs)`."""
+        observer, may_capture = router.layer.observer, not self.failure
+        function, reason = None, router.layer.plan.uncaptured or _unfit_call()
+        if not reason and private.dispatch_modes():  # our own, which the gate lets pass
+            with private.without_dispatch_stack():
+                function, reason = self._find(module, args, kwargs)
+        elif not reason:
+            function, reason = self._find(module, args, kwargs)
+        if observer:
+            observer.entered(router.layer, reason)
+        if function:
+            return function(module, args, kwargs)
+        try:
+            return by_layer(args, kwargs)
+        except Exception:
+            if may_capture:  # the call was at fault, and not the module
+                self.failure = ""
+            raise
+
+    def _find(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Function | None, str]:
+        """What runs the call, or else why nothing does."""
+        arguments = {"module": module, "args": _plain(args), "kwargs": kwargs}
+        for each in tensors_in(kwargs) if kwargs else ():
+            settle(each)
+        captures = self.captures
+        for capture in captures:
+            if function := capture.function_for(module, arguments):
+                if capture is not captures[0]:
+                    self.captures = sorted(self.captures, key=lambda it: it is not capture)
+                return function, ""
+        if reason := self.failure or self._obstacle_in(module):
+            return None, reason
+        with _lock:
+            if len(captures) != len(self.captures):  # another thread has made one
+                return self._find(module, args, kwargs)
+            return self._capture(module, arguments), self.failure
+
+    def _obstacle_in(self, module: nn.Module) -> str:
+        known = self._obstacle
+        if not (known and known[0].holds(module)):
+            tree = Tree(module)
+            known = tree.guard({}), tree.obstacle()
+            self._obstacle = known if known[1] else ()
+        return known[1]
+
+    def _capture(self, module: nn.Module, arguments: dict[str, Any]) -> Function | None:
+        try:
+            if len(self.captures) >= MOST_CAPTURES:
+                raise dynamo.CaptureError(f"its calls differ from those of {MOST_CAPTURES} graphs")
+            capture = _Capture(Tree(module), self._key, arguments["args"], arguments["kwargs"])
+            if not (function := capture.function_for(module, arguments)):
+                raise dynamo.CaptureError("it depends on something that no guard can follow")
+        except dynamo.CaptureError as error:
+            self.failure = str(error)
+            return None
+        self.captures = [capture, *self.captures]
+        return function
+
+
+def _unfit_call() -> str:
+    if private.any_autocast():
+        return "autocast"
+    if any(_GLOBAL_HOOKS):
+        return "a global hook"
+    return gate.closed() or "a default device" * bool(private.function_modes())
+
+
+def _plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
+    """For guards and the tracer, which read no values. The graph gets a held tensor as it is."""
+    if all(type(it) is Tensor for it in args):
+        return args
+    for each in tensors_in([it for it in args if type(it) is not Held]):
+        settle(each)
+    seen = {id(it): as_stock_sees(it) for it in args if type(it) is Held}
+    return tuple(seen.get(id(it), it) for it in args)

@@ -1,0 +1,150 @@
+"""A module and its descendants as stock PyTorch would have them, and what can change in them."""
+
+import copy
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from torchplan.native import extension, private
+from torchplan.runtime.gate import PLAIN_TYPES
+from torchplan.runtime.router import ROUTER, Router
+
+Reads = Mapping[str, set[str]]  # for each module, the attributes whose values a graph depends on
+
+WEIGHT_TABLES = ("_parameters", "_buffers")
+TABLES = ("_modules", *WEIGHT_TABLES)
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_ALWAYS_READ = ("forward", "_compiled_call_impl")
+# Dynamo refuses the first, and takes another path through the others than eager PyTorch does.
+_OPAQUE = (nn.RNNBase, nn.MultiheadAttention)
+_PATCHED_BY_DYNAMO = ("__init__", "__setstate__")  # on nn.Module, by anyone's torch.compile
+
+
+def is_immutable(value: Any) -> bool:
+    if type(value) in (tuple, torch.Size):
+        return all(map(is_immutable, value))
+    return value is None or type(value) in (bool, int, float, str, torch.dtype, torch.device)
+
+
+def is_method_of(module: nn.Module, value: Any) -> bool:
+    return type(value) is MethodType and value.__self__ is module
+
+
+class Tree:
+    """Names are from the root. A guard made first fails if anything changes while it is read."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = dict(root.named_modules())
+        found = ((name, vars(it).get(ROUTER)) for name, it in self.modules.items())
+        self.routers: dict[str, Router] = {name: router for name, router in found if router}
+
+    def _state(self, name: str) -> dict[str, Any]:
+        router = self.routers.get(name)
+        return vars(router.stock_twin() if router else self.modules[name])
+
+    def _weights(self) -> dict[int, Tensor]:
+        tables = (vars(it)[table] for it in self.modules.values() for table in WEIGHT_TABLES)
+        return {id(it): it for table in tables for it in table.values() if it is not None}
+
+    def obstacle(self) -> str:
+        """Why the root cannot be captured as it is now, or nothing."""
+        for name, module in self.modules.items():
+            where = f"{name!r}" if name else "it"
+            if private.is_compiled(module) and name:
+                return f"{where} is scripted or compiled"
+            if isinstance(module, _OPAQUE):
+                return f"{where} is a {type(module).__name__}"
+            if name and any(vars(module)[table] for table in HOOK_TABLES):
+                return f"a hook on {where}"
+            own = self._state(name).get("forward")
+            if own is not None and not is_method_of(module, own):
+                return f"other code has replaced the forward method of {where}"
+        usual = all(map(_is_usual, self._weights().values()))
+        return "" if usual else "weights that are not plain tensors on the CPU"
+
+    def guard(self, reads: Reads) -> Any:
+        """A quick test, on the root as its subject, that `describe` and `obstacle` are as now."""
+        guard = extension.core.Guard()
+        for name, module in self.modules.items():
+            state, keys = vars(module), {*reads.get(name, ()), *TABLES}
+            if name:
+                guard.entries(state, state, [*keys, *_ALWAYS_READ, *HOOK_TABLES, ROUTER])
+            else:  # whose own methods lead back to the guard
+                guard.entries(None, state, [*keys - {"forward"}])
+            guard.kind(module if name else None, type(module))
+            tables = [state.get(table) for table in TABLES + HOOK_TABLES * bool(name)]
+            for table in filter(lambda it: isinstance(it, dict), tables):
+                guard.entries(table, table, None)
+            if name and name in self.routers:
+                guard.entries(vars(self.routers[name]), vars(self.routers[name]), ["role"])
+        for weight in filter(_is_usual, self._weights().values()):
+            guard.tensor(weight, False)
+        return guard
+
+    def describe(self, reads: Reads) -> list[Any]:
+        """Equal for trees that a graph cannot tell apart. The values of weights play no part."""
+        weights, kinds = self._weights(), dict.fromkeys(map(type, self.modules.values()))
+        numbers = {key: at for at, key in enumerate([*map(id, self.modules.values()), *weights])}
+        facts: list[Any] = [[*self.modules], *map(_methods_of, kinds)]
+        facts += [
+            (type(w), w.dtype, w.shape, w.stride(), w.requires_grad) for w in weights.values()
+        ]
+        for name, module in self.modules.items():
+            state = self._state(name)
+            facts.append(type(module))
+            facts += ([(k, numbers.get(id(v))) for k, v in state[it].items()] for it in TABLES)
+            keys = sorted({*reads.get(name, ()), "forward"} & state.keys())
+            facts += ((key, _essence(module, state[key])) for key in keys)
+        return facts
+
+    def stock_copy(self) -> tuple[dict[str, nn.Module], list[Tensor]]:
+        """Modules to trace, with nothing of ours on them, and their weights, which have no values.
+
+        A tracer that saw the real weights would keep references to them.
+        """
+        with torch.inference_mode(False):
+            weights = {key: _blank_like(weight) for key, weight in self._weights().items()}
+        twins = {name: object.__new__(type(it)) for name, it in self.modules.items()}
+        copies: defaultdict[int, Any] = defaultdict(lambda: None, weights)
+        copies.update((id(self.modules[name]), twin) for name, twin in twins.items())
+        for name, twin in twins.items():
+            state = vars(twin)
+            state.update(self._state(name))
+            for table in TABLES:
+                state[table] = copy.copy(state[table])
+                state[table].update((key, copies[id(it)]) for key, it in [*state[table].items()])
+            for key, value in state.items():
+                if is_method_of(self.modules[name], value):
+                    state[key] = MethodType(value.__func__, twin)
+        return twins, [*weights.values()]
+
+
+def _is_usual(weight: Tensor) -> bool:
+    plain = type(weight) in PLAIN_TYPES and weight.is_cpu and weight.layout is torch.strided
+    return plain and not (weight.is_quantized or weight.is_nested or weight.is_neg())
+
+
+def _blank_like(weight: Tensor) -> Tensor:
+    blank = torch.empty_strided(weight.shape, weight.stride(), dtype=weight.dtype, device="cpu")
+    blank = nn.Parameter(blank, False) if type(weight) is nn.Parameter else blank
+    vars(blank).update(vars(weight))
+    return blank.requires_grad_(weight.requires_grad)
+
+
+def _essence(module: nn.Module, value: Any) -> Any:
+    if is_method_of(module, value):
+        return value.__func__
+    return repr(value) if is_immutable(value) else id(value)  # which tells 1 from 1.0 and True
+
+
+def _methods_of(kind: type) -> list[tuple[str, Any]]:
+    def own(base: type) -> Iterator[tuple[str, Any]]:
+        for name, value in vars(base).items():
+            if hasattr(type(value), "__get__") and name not in _PATCHED_BY_DYNAMO:
+                yield name, value
+
+    return [item for base in kind.__mro__ for item in own(base)]

@@ -1,0 +1,1 @@
+"""Passes that turn a torch.fx graph into programs for the native executor."""

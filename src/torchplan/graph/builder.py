@@ -1,0 +1,110 @@
+"""Builder: collects the buffers and instructions of a program, and finishes it."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from torchplan.graph import layout, memory, ops
+from torchplan.graph.layout import View
+from torchplan.graph.program import Constant, Program, Work
+from torchplan.native import extension
+from torchplan.native.memory import span
+from torchplan.problem import Shape
+
+_ARENA, _ARGUMENT, _CONSTANT = range(3)  # csrc/executor/program.h's Place
+SLACK = 64  # csrc/core.h's kPointwiseSlack
+
+
+class _Instruction(NamedTuple):
+    core: Any
+    buffers: list[int]
+    work: list[Work]
+    reads: int | None = None  # the buffer of a convolution's input, if it could be made in bands
+    writes: int | None = None  # and that of its output
+
+
+class Builder:
+    def __init__(self) -> None:
+        self._places: list[tuple[int, int]] = []
+        self._temporaries: dict[int, View] = {}  # the arena's buffers
+        self._constants: list[Constant] = []
+        self._instructions: list[_Instruction] = []
+        self._touched: list[int] = []  # by the instruction that is being made
+
+    def _view(self, place: int, at: int, meta: Tensor) -> View:
+        self._places.append((place, at))
+        return View(len(self._places) - 1, meta)
+
+    def argument(self, position: int, shape: Shape, strides: Shape) -> View:
+        return self._view(_ARGUMENT, position, layout.strided(shape, strides))
+
+    def constant(self, make: Constant, shape: Shape = (1,)) -> View:
+        self._constants.append(make)
+        return self._view(_CONSTANT, len(self._constants) - 1, layout.contiguous(shape))
+
+    def temporary(self, meta: Tensor) -> View:
+        view = self._view(_ARENA, 0, meta)
+        self._temporaries[view.buffer] = view
+        return view
+
+    def in_arena(self, view: View) -> bool:
+        """Such a view can be read a little past its end."""
+        return view.buffer in self._temporaries
+
+    def is_whole(self, view: View) -> bool:
+        """Whether it is a temporary as that was made, and no slice or other shape of one."""
+        return self._temporaries.get(view.buffer) is view
+
+    def operand(self, view: View | None, axis: int | None = None) -> Any:
+        """For the next instruction. With an `axis`, it is pixels with those channels."""
+        if view is None:
+            return extension.core.op.Operand()
+        self._touched.append(view.buffer)
+        stride = 0 if axis is None else view.pixel_stride(axis)
+        return extension.core.op.Operand(view.buffer, view.meta.storage_offset(), stride)
+
+    def emit(self, core: Any, work: Work, reads: Any = None, writes: Any = None) -> None:
+        self._instructions.append(_Instruction(core, self._touched, [work], reads, writes))
+        self._touched = []
+
+    def elementwise(self, kind: int, output: View, work: Work, *inputs: View) -> None:
+        left, right = inputs[0], inputs[-1]
+        loops = layout.loops(output.meta, left.meta, right.meta)
+        operands = map(self.operand, (left, None if kind == ops.COPY else right, output))
+        self.emit(extension.core.op.Elementwise(kind, loops, *operands), work)
+
+    def finish(self, threads: int, in_bands: bool) -> Program:
+        code = self._banded(threads) if in_bands else self._instructions
+        sizes = {buffer: span(view.meta) for buffer, view in self._temporaries.items()}
+        offsets, floats = memory.offsets(sizes, (it.buffers for it in code))
+        places = [
+            (place, offsets.get(buffer, at)) for buffer, (place, at) in enumerate(self._places)
+        ]
+        core = extension.core.Program(extension.kernels, places, [it.core for it in code])
+        return Program(core, threads, floats + SLACK, self._constants, [it.work for it in code])
+
+    def _banded(self, threads: int) -> list[_Instruction]:
+        """Joins convolutions in a row, if the kernels gain by it and nothing else reads between."""
+        uses = Counter(buffer for it in self._instructions for buffer in it.buffers)
+        runs: list[list[_Instruction]] = []
+        for it in self._instructions:
+            if it.reads is not None and uses[it.reads] == 2 and runs[-1][-1].writes == it.reads:
+                runs[-1].append(it)
+            else:
+                runs.append([it])
+        code: list[_Instruction] = []
+        for run in runs:
+            while run:
+                cores = [it.core for it in run]
+                count = run[1:] and extension.core.banded_length(extension.kernels, cores, threads)
+                stages, run = run[: count or 1], run[count or 1 :]
+                code.append(_joined(stages) if count else stages[0])
+        return code
+
+
+def _joined(stages: list[_Instruction]) -> _Instruction:
+    between = {it.writes for it in stages[:-1]}
+    buffers = [buffer for it in stages for buffer in it.buffers if buffer not in between]
+    core = extension.core.op.Banded([it.core for it in stages])
+    return _Instruction(core, buffers, [it.work[0] for it in stages])

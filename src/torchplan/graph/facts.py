@@ -1,0 +1,25 @@
+"""What is known about each node of a captured graph before it runs."""
+
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from torchplan.problem import Shape
+
+
+class Facts(NamedTuple):
+    """Sizes are those of the call that was captured. A later call may have others."""
+
+    layer: str = ""  # the module that makes the call, named from the captured one
+    shape: Shape | None = None  # of a tensor. A tuple of tensors has ()
+    number: Any = None  # the value of a size, or of arithmetic on sizes
+    ordinary: bool = False  # float32 on the CPU, with no gradient
+    weight: bool = False  # a parameter or a buffer of the captured module
+    tensor: int = 0  # equal for nodes that give the same tensor object
+    storage: int = 0  # equal for nodes that share memory
+    whole: bool = False  # it covers all of that memory
+    written: bool = False  # some node writes to that memory
+
+
+def facts_of(node: Node) -> Facts:
+    return node.meta["facts"]

@@ -1,0 +1,189 @@
+"""Groups operations so that each group is one pass over memory:
+
+[scale, shift, activation, padding] -> kernel -> scale, shift -> residual -> activation
+"""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+
+from torchplan.graph import ops
+from torchplan.graph.ops import Op, Value
+from torchplan.native.pointwise import Activation
+
+
+@dataclass(eq=False)
+class Group:
+    """A kernel's operation, or None for a pointwise pass, with what is done in the same pass."""
+
+    op: Op | None
+    input: Value
+    result: Value
+    axis: int | None = None  # of the result's channels, if it matters
+    members: list[Op] = field(default_factory=list)
+    before: "Group | None" = None  # a pointwise pass that the kernel reads its input through
+    gate: Value | None = None  # a factor for each channel of each image
+    affines: list[ops.Affine] = field(default_factory=list)
+    residual: Value | None = None
+    activation: Activation | None = None
+    adds_last: bool = False
+    border: ops.Pad | None = None
+
+    def names(self) -> tuple[str, ...]:
+        """Of the calls after the kernel, as plans and reports have them."""
+        ends = ["add"] * bool(self.residual) + ([self.activation.name] if self.activation else [])
+        return (*(it.name for it in self.affines), *ends[:: -1 if self.adds_last else 1])
+
+
+def fuse(operations: list[Op], results: list[Value], gathers: Callable[[Op], bool]) -> list[Group]:
+    """`gathers` says whether a planned call's kernel can read through a pointwise pass."""
+    operations = _live(list(_simplified(operations)), results)
+    users: defaultdict[Value, list[Op | None]] = defaultdict(list)
+    for user, values in [(None, results), *((op, op.operands()) for op in operations)]:
+        for value in values:
+            users[value].append(user)
+    taken: set[Op] = set()
+
+    def grown(group: Group) -> Group:
+        taken.update(group.members)
+        while len(readers := users[group.result]) == 1 and (op := readers[0]) and op not in taken:
+            if not _extend(group, op):
+                break
+            taken.add(op)
+        return group
+
+    # Of two layers that meet in a sum, the later one adds.
+    weighted = (op for op in reversed(operations) if isinstance(op, ops.Planned) and op.weight)
+    groups = [grown(Group(op, op.input, op.result, op.axis, [op])) for op in weighted]
+    for op in operations:
+        if op not in taken:
+            started = _pointwise(op)
+            groups.append(grown(started) if started else Group(op, op.input, op.result, None, [op]))
+
+    passes = {group.result: group for group in groups if group.op is None and not group.residual}
+    for group in groups:
+        before = passes.get(group.input) if len(users[group.input]) == 1 else None
+        if before and isinstance(group.op, ops.Planned) and gathers(group.op):
+            group.before = before if before.axis in (None, group.op.axis) else None
+    inner = {group.before for group in groups}
+    position = {op.result: at for at, op in enumerate(operations)}
+    return sorted((it for it in groups if it not in inner), key=lambda it: position[it.result])
+
+
+def _pointwise(op: Op) -> Group | None:
+    """A pointwise pass that starts with this operation."""
+    if isinstance(op, ops.Arithmetic) and op.kind == ops.MULTIPLY and len(op.result.shape) == 4:
+        for image, gate in ((op.input, op.other), (op.other, op.input)):
+            if image.shape == op.result.shape != gate.shape == (*image.shape[:2], 1, 1):
+                return Group(None, image, op.result, 1, [op], gate=gate)
+    group = Group(None, op.input, op.input)
+    return group if _extend(group, op) else None
+
+
+def _extend(group: Group, op: Op) -> bool:
+    """Adds an operation on the group's result, if the same pass can do it."""
+    if group.border:
+        return False
+    if isinstance(op, ops.Affine):
+        ended = group.gate or group.residual or group.activation
+        if ended or (None not in (group.axis, op.axis) and group.axis != op.axis):
+            return False
+        group.affines.append(op)
+        group.axis = op.axis if group.axis is None else group.axis
+    elif isinstance(op, ops.Activate) and not group.activation:
+        group.activation = op.activation
+    elif isinstance(op, ops.Arithmetic) and op.kind == ops.ADD and not group.residual:
+        if not op.input.shape == op.other.shape == op.result.shape:
+            return False
+        group.residual = op.other if op.input is group.result else op.input
+        group.adds_last = group.activation is not None
+    elif isinstance(op, ops.Pad) and op.mode != "constant":
+        if group.op or group.residual or group.axis not in (None, 1):
+            return False
+        group.border, group.axis = op, 1
+    elif isinstance(op, ops.Select) and op.order and group.op and not group.residual:
+        # One that moves only the channels, as around a linear layer on an image, changes nothing.
+        others = [axis for axis in op.order if axis != group.axis]
+        if others != sorted(others):
+            return False
+        group.axis = op.order.index(group.axis)
+    else:
+        return False
+    group.members.append(op)
+    group.result = op.result
+    return True
+
+
+def _simplified(operations: list[Op]) -> Iterator[Op]:
+    """With channel shuffles recognised, and concatenations of all of a split undone."""
+    made: dict[Value, Op] = {}
+    for op in operations:
+        result = op.result
+        if isinstance(op, ops.Reshape):
+            op = _shuffle(op, made) or op
+        if isinstance(op, ops.Shuffle):
+            source = made.get(op.input)
+            if type(source) is ops.Cat and len({it.shape for it in source.parts}) == 1:
+                parts = source.parts if len(source.parts) == op.groups else op.parts
+                op = dataclasses.replace(op, parts=parts)
+        elif isinstance(op, ops.Cat):
+            op = dataclasses.replace(op, parts=_rejoined(op.parts, made))
+        op.result, made[result] = result, op
+        yield op
+
+
+def _shuffle(last: Op, made: dict[Value, Op]) -> Op | None:
+    """x.view(n, groups, -1, h, w).transpose(1, 2).reshape(n, -1, h, w)"""
+    middle = made.get(last.input)
+    if not (isinstance(middle, ops.Select) and middle.order == (0, 2, 1, 3, 4)):
+        return None
+    first, shape, split = made.get(middle.input), last.result.shape, middle.input.shape
+    if not (isinstance(first, ops.Reshape) and first.input.shape == shape):
+        return None
+    alike = shape == (split[0], split[1] * split[2], *split[3:])
+    return ops.Shuffle(first.input, [first.input], split[1]) if alike else None
+
+
+def _rejoined(parts: list[Value], made: dict[Value, Op]) -> list[Value]:
+    def origin(part: Value) -> tuple[Value, torch.Tensor]:
+        op = made.get(part)
+        if not isinstance(op, ops.Select):
+            return part, torch.empty(part.shape, device="meta")
+        base, view = origin(op.input)
+        return base, op.apply(view)
+
+    joined: list[Value] = []
+    whole, start, covered = (
+        None,
+        0,
+        0,
+    )  # the parts from `start` on are the first channels of `whole`
+    for part in parts:
+        base, view = origin(part)
+        if base is not whole:
+            whole, start, covered = base, len(joined), 0
+        joined.append(part)
+        next_channels = origin(base)[1]
+        if len(base.shape) == 4:
+            next_channels = next_channels[:, covered : covered + part.shape[1]]
+        if _geometry(view) != _geometry(next_channels):
+            whole = None
+        elif (covered := covered + part.shape[1]) == base.shape[1]:
+            joined[start:], whole = [base], None
+    return joined
+
+
+def _geometry(view: torch.Tensor) -> tuple[object, ...]:
+    return view.shape, view.stride(), view.storage_offset()
+
+
+def _live(operations: list[Op], results: list[Value]) -> list[Op]:
+    needed, live = set(results), []
+    for op in reversed(operations):
+        if op.result in needed:
+            needed.update(op.operands())
+            live.append(op)
+    return live[::-1]

@@ -1,0 +1,394 @@
+"""The operations that the executor has, and the torch calls that spell them.
+
+A reader has its call's own signature, with a Value for each tensor. It gives an operation, or None
+for arguments that the executor does not take; the call then stays a torch call.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from torchplan.graph.facts import facts_of
+from torchplan.native import pointwise
+from torchplan.native.pointwise import ACTIVATIONS, Activation
+from torchplan.problem import Shape
+
+
+@dataclass(eq=False)
+class Value:
+    """A tensor in a graph. Nothing writes to it."""
+
+    node: Node
+    shape: Shape
+    constant: bool = False  # it is a weight, or is computed from weights alone
+
+
+@dataclass(eq=False)
+class Op:
+    input: Value
+    result: Value = field(init=False)
+
+    def operands(self) -> Iterator[Value]:
+        """Those that it reads in every call."""
+        yield self.input
+
+
+@dataclass(eq=False)
+class Planned(Op):
+    """A call whose kernel the plan chooses."""
+
+    weight: Value | None = None
+    bias: Value | None = None
+    axis: int = 1  # of the channels
+
+
+@dataclass(eq=False)
+class Affine(Op):
+    """input * scale + shift, where `fold` makes both from the vectors, which lie along `axis`."""
+
+    name: str
+    fold: Callable[..., tuple[Any, Any]]
+    vectors: tuple[Value | None, ...] = ()
+    axis: int | None = None
+
+
+@dataclass(eq=False)
+class Activate(Op):
+    activation: Activation
+
+
+COPY, ADD, SUBTRACT, MULTIPLY, DIVIDE = range(5)  # csrc/core.h's Arithmetic
+
+
+@dataclass(eq=False)
+class Arithmetic(Op):
+    other: Value
+    kind: int
+
+    def operands(self) -> Iterator[Value]:
+        yield from (self.input, self.other)
+
+
+@dataclass(eq=False)
+class Cat(Op):
+    """Of images, along the channels."""
+
+    parts: list[Value]
+
+    def operands(self) -> Iterator[Value]:
+        yield from self.parts
+
+
+@dataclass(eq=False)
+class Shuffle(Cat):
+    """The same, then a channel shuffle. There is a part for each group, or one for all."""
+
+    groups: int
+
+
+class Reshape(Op):
+    """The same elements in the same order."""
+
+
+@dataclass(eq=False)
+class Select(Op):
+    """A view that any strides allow, or a tuple of them. `order` is a permutation's."""
+
+    apply: Callable[[Any], Any]
+    order: Shape | None = None
+
+
+class Mean(Op):
+    """Over the pixels of each image."""
+
+
+@dataclass(eq=False)
+class Pad(Op):
+    amounts: Shape  # left, right, top, bottom
+    mode: str
+
+
+@dataclass(eq=False)
+class Resize(Op):
+    along: Callable[[Tensor, int], Tensor]  # the same call on an image that has only one axis
+
+
+@dataclass(eq=False)
+class LayerNorm(Op):
+    weight: Value | None
+    bias: Value | None
+    epsilon: float
+
+
+Reader = Callable[..., Op | None]
+_READERS: dict[Any, Reader] = {}
+_MOST_AXES = 6  # csrc/core.h's
+
+
+def _spellings(names: str) -> Iterator[Any]:
+    """A node's target is a function, or the name of a method."""
+    for name in names.split():
+        yield name
+        yield from filter(None, (getattr(space, name, None) for space in (torch, F, operator)))
+
+
+def _reads(names: str) -> Callable[[Reader], Reader]:
+    def register(reader: Reader) -> Reader:
+        _READERS.update(dict.fromkeys(_spellings(names), reader))
+        return reader
+
+    return register
+
+
+def _constant(*vectors: Any) -> bool:
+    return all(it is None or (isinstance(it, Value) and it.constant) for it in vectors)
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float) and abs(value) < torch.finfo().max
+
+
+def _weighted(input: Value, weight: Value, bias: Any, axis: int) -> Op | None:
+    kept = facts_of(weight.node).weight and _constant(weight, bias)
+    return Planned(input, weight, bias, axis) if kept else None
+
+
+@_reads("conv2d conv_transpose2d")
+def _conv(input: Value, weight: Value, bias: Any = None, *_: Any, **__: Any) -> Op | None:
+    return _weighted(input, weight, bias, 1) if len(input.shape) == 4 else None
+
+
+@_reads("linear")
+def _linear(input: Value, weight: Value, bias: Any = None) -> Op | None:
+    return _weighted(input, weight, bias, len(input.shape) - 1)
+
+
+@_reads("max_pool2d avg_pool2d adaptive_avg_pool2d")
+def _pool(input: Value, *_: Any, **__: Any) -> Op | None:
+    return Planned(input) if len(input.shape) == 4 else None
+
+
+def _batch_norm(
+    input: Value,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Op | None:
+    def fold(mean: Tensor, variance: Tensor, weight: Any, bias: Any) -> tuple[Any, Any]:
+        scale = (1 if weight is None else weight) / (variance + eps).sqrt()
+        return scale, (0 if bias is None else bias) - mean * scale
+
+    vectors = (running_mean, running_var, weight, bias)
+    usual = not training and running_mean and running_var and _is_number(eps) and eps > 0
+    return Affine(input, "batch_norm", fold, vectors, 1) if usual and _constant(*vectors) else None
+
+
+_READERS[F.batch_norm] = _batch_norm
+
+
+def _activation(make: Callable[..., Activation | None]) -> Reader:
+    def read(input: Value, *arguments: Any, inplace: bool = False, **keywords: Any) -> Op | None:
+        activation = make(*arguments, **keywords)
+        return activation and Activate(input, activation)
+
+    return read
+
+
+def _fixed(name: str) -> Reader:
+    return _activation(lambda inplace=False: ACTIVATIONS[name])
+
+
+def _clamp(min: Any = None, max: Any = None) -> Activation | None:
+    limits = (-math.inf if min is None else min, math.inf if max is None else max)
+    return pointwise.hardtanh(*limits) if set(map(type, limits)) <= {int, float} else None
+
+
+def _leaky_relu(negative_slope: Any = 0.01, inplace: bool = False) -> Activation | None:
+    return pointwise.leaky_relu(negative_slope) if _is_number(negative_slope) else None
+
+
+for _name in ("relu", "relu6", "silu", "hardswish", "sigmoid", "hardsigmoid"):
+    _reads(f"{_name} {_name}_")(_fixed(_name))
+_reads("clamp clamp_ clip clip_")(_activation(_clamp))
+_reads("hardtanh hardtanh_")(
+    _activation(lambda min_val=-1.0, max_val=1.0, inplace=False: _clamp(min_val, max_val))
+)
+_reads("leaky_relu leaky_relu_")(_activation(_leaky_relu))
+_reads("gelu")(_activation(lambda approximate="none": pointwise.gelu(approximate)))
+
+_FOLDS: dict[int, Callable[[Any], tuple[Any, Any]]] = {
+    ADD: lambda term: (1, term),
+    SUBTRACT: lambda term: (1, -term),
+    MULTIPLY: lambda factor: (factor, 0),
+    DIVIDE: lambda divisor: (1 / divisor, 0),
+}
+
+
+def _arithmetic(kind: int) -> Reader:
+    name, fold = "shift" if kind in (ADD, SUBTRACT) else "scale", _FOLDS[kind]
+
+    def read(input: Any, other: Any) -> Op | None:
+        if kind in (ADD, MULTIPLY) and (not isinstance(input, Value) or input.constant):
+            input, other = other, input
+        if not isinstance(input, Value):
+            return None
+        if not isinstance(other, Value):
+            usual = _is_number(other) and (kind != DIVIDE or abs(other) > torch.finfo().tiny)
+            return Affine(input, name, lambda: fold(other)) if usual else None
+        extra = len(input.shape) - len(other.shape)
+        axes = [extra + at for at, size in enumerate(other.shape) if size > 1]
+        if other.constant and extra >= 0 and kind != DIVIDE:
+            if not axes:
+                return Affine(input, name, fold, (other,))
+            if len(axes) == 1 and input.shape[axes[0]] > 1:
+                return Affine(input, name, fold, (other,), axes[0])
+        return Arithmetic(input, other, kind)
+
+    return read
+
+
+_reads("add add_ iadd")(_arithmetic(ADD))
+_reads("sub sub_ isub")(_arithmetic(SUBTRACT))
+_reads("mul mul_ imul")(_arithmetic(MULTIPLY))
+_reads("div div_ truediv itruediv")(_arithmetic(DIVIDE))
+
+
+@_reads("cat concat concatenate")
+def _cat(tensors: Any, dim: int = 0) -> Op | None:
+    images = isinstance(tensors, list | tuple) and all(len(it.shape) == 4 for it in tensors)
+    return Cat(tensors[0], list(tensors)) if images and dim in (1, -3) else None
+
+
+@_reads("channel_shuffle")
+def _channel_shuffle(input: Value, groups: int) -> Op | None:
+    return Shuffle(input, [input], groups) if len(input.shape) == 4 else None
+
+
+@_reads("view reshape flatten unflatten squeeze unsqueeze view_as contiguous clone detach float")
+def _reshape(input: Value, *_: Any, **__: Any) -> Op | None:
+    return Reshape(input)
+
+
+def _dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
+    return None if training else Reshape(input)
+
+
+_READERS.update(dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _dropout))
+
+
+def _view(name: str, permutes: bool = False) -> Reader:
+    def read(input: Value, *arguments: Any, **keywords: Any) -> Op | None:
+        if any(isinstance(it, Value) for it in (*arguments, *keywords.values())):
+            return None
+        apply = operator.methodcaller(name, *arguments, **keywords)
+        if not permutes:
+            return Select(input, apply)
+        rank = len(input.shape)
+        order = apply(torch.empty(tuple(range(2, 2 + rank)), device="meta")).shape
+        return Select(input, apply, tuple(size - 2 for size in order))
+
+    return read
+
+
+for _name in ("chunk", "split", "narrow", "select", "unbind", "expand"):
+    _reads(_name)(_view(_name))
+for _name in ("permute", "transpose", "movedim"):
+    _reads(_name)(_view(_name, permutes=True))
+
+
+@_reads("getitem")
+def _index(input: Value, index: Any) -> Op | None:
+    def is_basic(item: Any) -> bool:
+        parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
+        return all(it is None or it is Ellipsis or type(it) is int for it in parts)
+
+    basic = all(map(is_basic, index if isinstance(index, tuple) else (index,)))
+    return Select(input, operator.itemgetter(index)) if basic else None
+
+
+@_reads("mean")
+def _mean(input: Value, dim: Any = None, keepdim: bool = False) -> Op | None:
+    axes = sorted(axis % 4 for axis in dim) if isinstance(dim, list | tuple) else []
+    return Mean(input) if len(input.shape) == 4 and axes == [2, 3] else None
+
+
+@_reads("pad")
+def _pad(input: Value, pad: Any, mode: str = "constant", value: Any = None) -> Op | None:
+    if value or len(input.shape) != 4 or len(pad) != 4 or min(pad) < 0:
+        return None
+    fits = max(pad[:2]) < input.shape[3] and max(pad[2:]) < input.shape[2]
+    return Pad(input, tuple(pad), mode) if fits or mode == "constant" else None
+
+
+@_reads("interpolate")
+def _interpolate(
+    input: Value,
+    size: Any = None,
+    scale_factor: Any = None,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    recompute_scale_factor: bool | None = None,
+    antialias: bool = False,
+) -> Op | None:
+    def along(line: Tensor, axis: int) -> Tensor:
+        def only(given: Any, neutral: Any) -> Any:
+            both = given if isinstance(given, list | tuple) else (given, given)
+            return given and [it if at == axis else neutral for at, it in enumerate(both)]
+
+        sizes = (only(size, 1), only(scale_factor, 1.0))
+        return F.interpolate(line, *sizes, mode, align_corners, recompute_scale_factor)
+
+    known = mode in ("nearest", "nearest-exact", "bilinear") and not antialias
+    return Resize(input, along) if known and len(input.shape) == 4 else None
+
+
+@_reads("layer_norm")
+def _layer_norm(
+    input: Value, normalized_shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Op | None:
+    usual = len(normalized_shape) == 1 and _constant(weight, bias)
+    return LayerNorm(input, weight, bias, eps) if usual else None
+
+
+# Calls that the executor lacks, and that are made once where they are on weights alone.
+_CONSTANT_ONLY = frozenset(_spellings("rsqrt sqrt reciprocal exp neg pow to type_as"))
+
+
+def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
+    """`known` has a Value, or else a number, for each of the node's arguments."""
+    reader = _READERS.get(node.target)
+    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)  # type: ignore[misc]
+    tensors = [it for it in (node, *node.all_input_nodes) if facts_of(it).shape is not None]
+    if reader is None or node not in tensors or not all(facts_of(it).ordinary for it in tensors):
+        return None
+    shapes = [known[it].shape for it in tensors[1:]]
+    if any(0 in shape or len(shape) > _MOST_AXES for shape in shapes):
+        return None
+    try:
+        op = reader(*args, **kwargs)  # type: ignore[has-type]
+    except TypeError:  # arguments that it has no name for, such as `out`, or a tensor for a size
+        return None
+    return op if facts_of(node).shape or isinstance(op, Select) else None
+
+
+def is_constant(node: Node, known: Mapping[Node, Any]) -> bool:
+    facts = facts_of(node)
+    if facts.written or not facts.ordinary or node.op == "placeholder":
+        return facts.weight and facts.ordinary and not facts.written
+    inputs = [known[it] for it in node.all_input_nodes]
+    if not (inputs and all(isinstance(it, Value) and it.constant for it in inputs)):
+        return False
+    op = read(node, known)
+    return node.target in _CONSTANT_ONLY or not (op is None or isinstance(op, Planned))

@@ -1,0 +1,162 @@
+"""Cuts a graph into segments that the executor can run, with torch calls between them.
+
+Nothing is reordered, and a segment is a pure function of its inputs.
+"""
+
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from torch.fx import Graph, Node
+
+from torchplan.graph import ops
+from torchplan.graph.facts import Facts, facts_of
+from torchplan.graph.ops import Op, Value
+
+# Keys of a node's meta.
+MUTATES = "mutates"  # it writes to memory that others can see
+WHY = "why"  # it is a torch call, for this reason
+BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only segments read it
+
+
+class Partition(NamedTuple):
+    """The outer graph calls each segment through a placeholder. Those come before its own."""
+
+    outer: Graph
+    segments: list[Graph]
+
+
+def writes_in_place(node: Node) -> bool:
+    """Whether it may have changed the tensor that it was given, and returns."""
+    facts, first = facts_of(node), node.args[0] if node.args else None
+    return facts.written and isinstance(first, Node) and facts_of(first).tensor == facts.tensor
+
+
+def functionalize(graph: Graph) -> None:
+    """Marks the calls in place that cannot be taken for pure ones.
+
+    One can if its target is the graph's own, and nothing reads that memory later but through its
+    result. So later readers of the same tensor are first made to read the result.
+    """
+    position = {node: at for at, node in enumerate(graph.nodes)}
+    sharing: defaultdict[int, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        earlier = sharing[facts_of(node).storage]
+        if writes_in_place(node):
+            target = node.all_input_nodes[0]
+            for user in [it for it in target.users if position[it] > position[node]]:
+                user.replace_input_with(target, node)
+            later = (position[user] > position[node] for it in earlier for user in it.users)
+            outside = earlier[0].op == "placeholder"
+            node.meta[MUTATES] = outside or any(later) or not facts_of(node).whole
+        earlier.append(node)
+
+
+def recognise(
+    graph: Graph, without_identities: bool = False
+) -> tuple[dict[Node, Any], dict[Node, Op]]:
+    """A Value or a number for each node, and the operations, at the sizes that were captured."""
+    known: dict[Node, Any] = {}
+    found: dict[Node, Op] = {}
+    for node in graph.nodes:
+        facts = facts_of(node)
+        if facts.shape is None:
+            known[node] = facts.number
+            continue
+        known[node] = Value(node, facts.shape, ops.is_constant(node, known))
+        if not known[node].constant and (op := ops.read(node, known)):
+            if without_identities and isinstance(op, ops.Reshape) and op.input.shape == facts.shape:
+                known[node] = op.input
+            else:
+                found[node], op.result = op, known[node]
+    return known, found
+
+
+def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
+    """`objection` gives a reason to keep a node off the executor, or nothing."""
+    known, found = recognise(graph)
+
+    def is_view(node: Node) -> bool:
+        op = found.get(node)
+        aliases = op is not None and facts_of(op.input.node).storage == facts_of(node).storage
+        return aliases and isinstance(op, ops.Reshape | ops.Select)
+
+    def is_free(node: Node) -> bool:
+        """Whether it may be done both inside a segment and after it."""
+        constant = isinstance(known[node], Value) and known[node].constant
+        return constant or is_view(node) or facts_of(node).number is not None
+
+    def why_not(node: Node) -> str:
+        if is_free(node):
+            return ""
+        if node.meta.get(MUTATES):
+            return "it writes to a tensor that is used elsewhere"
+        return objection(node) if node in found else "the executor has no such call"
+
+    outer, segments, copies = Graph(), list[Graph](), dict[Node, Node]()
+
+    def keep(nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            copies[node] = outer.node_copy(node, copies.__getitem__)
+            if node.op.startswith("call") and not is_free(node):
+                copies[node].meta[WHY] = why_not(node) or "it is not next to a layer of ours"
+
+    keep(node for node in graph.nodes if node.op == "placeholder")
+    first, leaving = next(iter(outer.nodes)), list[list[Node]]()
+    calls = (node for node in graph.nodes if node.op != "placeholder")
+    for native, group in itertools.groupby(calls, lambda it: not why_not(it)):
+        run = list(group)
+        inside, results, after = _split(run, is_free) if native else ([], [], [])
+        if not any(_is_worth_a_segment(found.get(node)) for node in inside):
+            keep(run)
+            continue
+        segment, inputs = _extract(inside, results)
+        with outer.inserting_before(first):
+            function = outer.placeholder(f"segment{len(segments)}")
+        call = outer.call_method("__call__", (function, *map(copies.__getitem__, inputs)))
+        for at, node in enumerate(results):
+            copies[node] = outer.call_function(operator.getitem, (call, at))
+        segments.append(segment)
+        leaving.append([copies[node] for node in results])
+        keep(after)
+    for segment, nodes in zip(segments, leaving, strict=True):
+        between = [all("facts" not in user.meta for user in node.users) for node in nodes]
+        segment.output_node().meta[BETWEEN_SEGMENTS] = between
+    return Partition(outer, segments)
+
+
+def _is_worth_a_segment(op: Op | None) -> bool:
+    """By themselves, the others gain too little for what it costs to lower them at each size."""
+    return isinstance(op, ops.Planned) or (isinstance(op, ops.Affine) and op.name == "batch_norm")
+
+
+def _split(
+    run: list[Node], is_free: Callable[[Node], bool]
+) -> tuple[list[Node], list[Node], list[Node]]:
+    """The nodes of a segment, its results, and the nodes that follow it.
+
+    A result is a tensor of its own. So a view that leaves is taken again, of its base.
+    """
+    members, inside, results, after = set(run), set[Node](), list[Node](), set[Node]()
+    for node in reversed(run):
+        if any(user not in members or user in after for user in node.users):
+            after.add(node) if is_free(node) else results.insert(0, node)
+        if node in results[:1] or not inside.isdisjoint(node.users):
+            inside.add(node)
+    return [it for it in run if it in inside], results, [it for it in run if it in after]
+
+
+def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node]]:
+    """A graph of these nodes, and what its placeholders stand for: the weights come last."""
+    graph, members = Graph(), set(nodes)
+    read = dict.fromkeys(it for node in nodes for it in node.all_input_nodes if it not in members)
+    inputs = sorted(read, key=lambda it: it.op == "placeholder" and ops.is_constant(it, {}))
+    copies = {node: graph.placeholder(node.name) for node in inputs}
+    for node, copy in copies.items():
+        copy.meta["facts"] = facts_of(node)
+    for node in nodes:
+        copies[node] = graph.node_copy(node, copies.__getitem__)
+    graph.output(tuple(copies[node] for node in results)).meta["facts"] = Facts()
+    return graph, inputs

@@ -1,0 +1,94 @@
+"""Program: a segment that has been lowered for some sizes, and its weights."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+from torch.fx.node import map_arg
+
+from torchplan.native import extension, memory, private
+from torchplan.problem import Shape
+
+
+class Work(NamedTuple):
+    """What an instruction does, for reports."""
+
+    node: Node  # the call that it is for
+    name: str
+    shape: Shape
+
+
+def call(node: Node, args: Any, kwargs: Any) -> Any:
+    if isinstance(node.target, str):
+        return getattr(args[0], node.target)(*args[1:], **kwargs)
+    return node.target(*args, **kwargs)
+
+
+class Weights:
+    """What constants are made from. It guards all that they read, from before they read it."""
+
+    def __init__(self, tensors: dict[Node, Tensor]) -> None:
+        self.guard = extension.core.Guard()
+        self.kept: list[Any] = []  # for as long as the guard is
+        self._given, self._read = tensors, dict[Node, Any]()
+        for tensor in tensors.values():
+            self.guard.tensor(tensor, not tensor.is_inference())
+
+    def unwatched(self, node: Node) -> Tensor:
+        return self._given[node]
+
+    def value(self, node: Node) -> Any:
+        """Of a weight, or of a node that is computed from weights."""
+        if node in self._read:
+            return self._read[node]
+        if node in self._given:
+            value = self._given[node]
+            self.kept.append(watch := memory.Watch(value))
+            self.guard.watch(watch.core)
+        else:
+            value = call(node, *map_arg((node.args, node.kwargs), self.value))  # type: ignore[misc]
+        return self._read.setdefault(node, value)
+
+
+Constant = Callable[[Weights], Tensor]
+
+
+class Binding(NamedTuple):
+    """A program's constants, for as long as the guard holds on these weights."""
+
+    weights: Sequence[Tensor]
+    guard: Any
+    addresses: Any
+    kept: list[Any]
+
+
+class Program:
+    def __init__(
+        self,
+        core: Any,
+        threads: int,
+        arena: int,
+        constants: list[Constant],
+        work: list[list[Work]],
+    ) -> None:
+        """`arena` is in floats. `work` is for each instruction."""
+        self._core, self._threads, self._constants, self.work = core, threads, constants, work
+        self._arena, self._floats = arena, arena + core.workspace_size(threads)
+
+    def bind(self, tensors: dict[Node, Tensor]) -> Binding:
+        with private.unobserved(), torch.no_grad():
+            weights = Weights(tensors)
+            made = [make(weights) for make in self._constants]
+        addresses = extension.core.Constants([each.data_ptr() for each in made])
+        return Binding([*tensors.values()], weights.guard, addresses, made + weights.kept)
+
+    def run(
+        self, arguments: list[int], binding: Binding, only: int | None = None, timed: bool = False
+    ) -> list[float]:
+        """Runs all instructions or `only` one, on the addresses of the inputs and the outputs."""
+        arena = memory.scratch(self._floats)
+        steps = (0, len(self.work)) if only is None else (only, only + 1)
+        places = (arguments, binding.addresses, arena, arena + 4 * self._arena)
+        return self._core.run(*places, self._threads, *steps, timed)

@@ -1,0 +1,92 @@
+"""Makes a captured graph a Python function: segments on the executor, and torch calls between."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+from torch.fx import Graph, Node
+
+from torchplan.candidates import FRONTS, OPERATION_OF, through_front
+from torchplan.choice import LayerPlan
+from torchplan.graph.facts import facts_of
+from torchplan.graph.partition import WHY, partition
+from torchplan.planning.terms import Terms
+from torchplan.runtime.layer import Layer
+from torchplan.runtime.router import Router
+from torchplan.runtime.segment import Segment
+
+
+class Layers:
+    """Those of a captured module, for the nodes of its graph."""
+
+    def __init__(self, modules: dict[str, nn.Module], routers: dict[str, Router]) -> None:
+        self.root = root = routers[""].layer
+        self._layers = {
+            name: routers[name].layer
+            if name in routers
+            else Layer(module, f"{root.name}.{name}".lstrip("."), LayerPlan(), root.settings)
+            for name, module in modules.items()
+        }
+        self._routers = {name: weakref.proxy(it) for name, it in routers.items() if it.role.routing}
+
+    def __call__(self, node: Node) -> Layer:
+        return self._layers[facts_of(node).layer]
+
+    def objection(self, node: Node) -> str:
+        """What the plan has against running a node on the executor."""
+        layer, operation = self(node), OPERATION_OF.get(node.target)
+        op = operation.name if operation else "conv2d"
+        terms = Terms.about(layer.plan, layer.settings, op, "forward")
+        if terms.excludes_fusion():
+            return "fusion is excluded"
+        chooses = operation is None or operation.kind in ("conv", "linear", "pool")
+        return "" if chooses or not terms.pin else f"it is pinned to {terms.pin}"
+
+    def host_call(self, node: Node) -> Callable[..., Any] | None:
+        """What makes a torch call, unless that can be made as it is."""
+        target, layer, router = node.target, self(node), self._routers.get(facts_of(node).layer)
+        if router and target in FRONTS:
+            if layer.observer:
+                layer.observer.left_outside(self.root, layer, _name(target), node.meta.get(WHY, ""))
+            return functools.partial(_planned_call, router, target)
+        if not (layer.observer and node.meta.get(WHY)):
+            return None
+        layer.observer.left_outside(self.root, layer, _name(target), node.meta[WHY])
+        if isinstance(target, str) and facts_of(node.all_input_nodes[0]).shape is None:
+            return None
+        function = getattr(Tensor, target) if isinstance(target, str) else target
+        return functools.partial(layer.observer.host_call, layer, _name(target), function)
+
+
+def _name(target: Any) -> str:
+    operation = OPERATION_OF.get(target)
+    return operation.name if operation else getattr(target, "__name__", str(target))
+
+
+def _planned_call(router: Router, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = through_front(function, router.dispatch, args, kwargs)
+    return function(*args, **kwargs) if result is NotImplemented else result
+
+
+def executable(graph: Graph, layers: Layers, outside: Any = None) -> Callable[..., Any]:
+    """`outside` has reasons to keep some nodes off the executor.
+
+    A graph's nodes refer to each other, and so wait for the cycle collector. All that leads to the
+    weights is therefore an argument, and no part of the graph.
+    """
+    outer, segments = partition(graph, lambda it: (outside or {}).get(it) or layers.objection(it))
+    again = functools.partial(executable, layers=layers)
+    functions: list[Any] = [Segment(each, layers, again) for each in segments]
+    first = next(iter(outer.nodes))
+    for node in [it for it in outer.nodes if it.op.startswith("call") and "facts" in it.meta]:
+        if function := layers.host_call(node):
+            with outer.inserting_before(first):
+                first = outer.placeholder(f"call{len(functions)}")
+            functions.insert(0, function)
+            node.op, node.target, node.args = "call_method", "__call__", (first, *node.args)
+    code = outer.python_code("self")
+    namespace = dict(code.globals)
+    exec(code.src, namespace)
+    return functools.partial(namespace.pop("forward"), None, *functions)
