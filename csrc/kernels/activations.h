@@ -34,7 +34,8 @@ TORCHPLAN_INLINE V polynomial(V x, const float (&lowest_first)[Terms]) {
   return sum;
 }
 
-// 2^x for |x| <= 126: a minimax fit for the fraction, and the whole part put in the exponent.
+// 2^x from -126 to 128, which gives infinity: a minimax fit for the fraction, and the whole part
+// put in the exponent.
 template <class V>
 TORCHPLAN_INLINE V power_of_two(V x) {
   constexpr float kFit[] = {
@@ -51,7 +52,7 @@ TORCHPLAN_INLINE V power_of_two(V x) {
 template <class V>
 TORCHPLAN_INLINE V gated(V x, V y) {
   const auto exponent = [](Vec y) {
-    return at_most(at_least(y * -1.44269504f, splat(-126)), splat(126));
+    return at_most(at_least(y * -1.44269504f, splat(-126)), splat(128));
   };
   return each([](Vec x, Vec power) { return x / (1 + power); }, x, power_of_two(each(exponent, y)));
 }

@@ -31,7 +31,8 @@ class Depthwise {
   static Index workspace_size(const ConvShape&, Schedule, int) { return 0; }
 
   // A task is a band of rows and, where there are too few of those, a share of the channels.
-  static void run(const ConvShape& shape, Schedule, const ConvOperands& operands, Threads threads) {
+  static void run(const ConvShape& shape, Schedule, const ConvOperands& given, Threads threads) {
+    const ConvOperands operands = resolved(given, shape);
     const Depthwise plan{shape, operands};
     const Index rows = shape.batch * shape.output.h;
     const Index across = ceil_div(shape.output.w, kStrip);
@@ -45,6 +46,7 @@ class Depthwise {
         for (Index index = 0; index < across; ++index) {
           plan.run_strip(row, part({0, shape.output.w}, index, across), channels);
         }
+        if (operands.row_sums) plan.sum_row(row, channels);
       }
     });
   }
@@ -61,16 +63,26 @@ class Depthwise {
     Index output, width;
   };
 
+  void sum_row(Index row, Range channels) const {
+    for_each_vector(channels.size(), [&](Index at, Index count) {
+      const auto [first, stride] = output_at(operands_, row * shape_.output.w, channels.begin + at);
+      Vec sum = {};
+      for (Index x = 0; x < shape_.output.w; ++x) sum += load_up_to(first + x * stride, count);
+      store_up_to(operands_.row_sums + row * shape_.out_channels + channels.begin + at, sum, count);
+    });
+  }
+
   void run_strip(Index row, Range xs, Range channels) const {
     const ConvShape& s = shape_;
     const Index top = row % s.output.h * s.stride.h - s.padding.h;
     const Index left = xs.begin * s.stride.w - s.padding.w;
-    const Strip strip = {((row / s.output.h * s.input.h + top) * s.input.w + left) * s.in_channels,
-                         {ceil_div(max(-top, 0), s.dilation.h),
-                          min(s.filter.h, ceil_div(max(s.input.h - top, 0), s.dilation.h))},
-                         {-left, s.input.w - left},
-                         (row * s.output.w + xs.begin) * s.out_channels,
-                         xs.size()};
+    const Strip strip = {
+        ((row / s.output.h * s.input.h + top) * s.input.w + left) * operands_.strides.input,
+        {ceil_div(max(-top, 0), s.dilation.h),
+         min(s.filter.h, ceil_div(max(s.input.h - top, 0), s.dilation.h))},
+        {-left, s.input.w - left},
+        row * s.output.w + xs.begin,
+        xs.size()};
     Range whole = {channels.begin, channels.end - channels.size() % kLanes};
     if (s.dilation.w == 1 && s.stride.w <= 2 && s.filter.w % 2 && s.filter.w >= 3 &&
         s.filter.w <= 7) {
@@ -84,17 +96,17 @@ class Depthwise {
     }
     run_any(strip, {whole.end, channels.end});
     if (operands_.epilogue.activation != Activation::kClamp) {
-      const Index at = strip.output + channels.begin;
-      float* output = operands_.output + at;
-      apply_step(operands_.epilogue, channels, strip.width, {output, s.out_channels},
-                 operands_.residual ? operands_.residual + at : nullptr, {output, s.out_channels});
+      const Pixels<float> output = output_at(operands_, strip.output, channels.begin);
+      apply_step(operands_.epilogue, channels, strip.width, {output.data, output.stride},
+                 residual_at(operands_, strip.output, channels.begin), output);
     }
   }
 
   template <int Taps, int Stride>
   __attribute__((noinline)) void run_unrolled(const Strip& strip, Range channels) const {
     constexpr int kColumns = (kStrip - 1) * Stride + Taps;
-    const Index depth = shape_.in_channels, row_stride = shape_.dilation.h * shape_.input.w * depth;
+    const Index depth = operands_.strides.input,
+                row_stride = shape_.dilation.h * shape_.input.w * depth;
     const Index end = min(strip.columns.end, (strip.width - 1) * Stride + Taps);
     const std::uint32_t inside = end > 0 && strip.columns.begin < end
                                      ? (1u << end) - (1u << max(strip.columns.begin, 0))
@@ -132,16 +144,17 @@ class Depthwise {
   void run_any(const Strip& strip, Range channels) const {
     const ConvShape& s = shape_;
     for (Index channel = channels.begin; channel < channels.end; channel += kLanes) {
-      const Index count = channels.end - channel, step = s.stride.w * s.in_channels;
+      const Index count = channels.end - channel, depth = operands_.strides.input,
+                  step = s.stride.w * depth;
       Vec sums[kStrip] = {};
       for (Index i = strip.rows.begin; i < strip.rows.end; ++i) {
-        const Index row = strip.origin + i * s.dilation.h * s.input.w * s.in_channels + channel;
+        const Index row = strip.origin + i * s.dilation.h * s.input.w * depth + channel;
         const float* filter = operands_.packed + (channel * s.filter.h + i * kLanes) * s.filter.w;
         for (Index j = 0; j < s.filter.w; ++j) {
           const Vec tap = load(filter + j * kLanes);
           const Index first = j * s.dilation.w, last = first + (kStrip - 1) * s.stride.w;
           if (first >= strip.columns.begin && last < strip.columns.end && count >= kLanes) {
-            const float* from = operands_.input + (row + first * s.in_channels);
+            const float* from = operands_.input + (row + first * depth);
             TORCHPLAN_UNROLL
             for (int x = 0; x < kStrip; ++x) sums[x] += load(from + x * step) * tap;
             continue;
@@ -150,7 +163,7 @@ class Depthwise {
           for (int x = 0; x < kStrip; ++x) {
             const Index column = x * s.stride.w + j * s.dilation.w;
             if (column < strip.columns.begin || column >= strip.columns.end) continue;
-            sums[x] += load_up_to(operands_.input + (row + column * s.in_channels), count) * tap;
+            sums[x] += load_up_to(operands_.input + (row + column * depth), count) * tap;
           }
         }
       }
@@ -159,19 +172,19 @@ class Depthwise {
   }
 
   // An activation other than a clamp follows in a pass of its own, with the whole epilogue.
-  TORCHPLAN_INLINE void write(const Vec (&sums)[kStrip], Index at, Index width, Index channel,
+  TORCHPLAN_INLINE void write(const Vec (&sums)[kStrip], Index pixel, Index width, Index channel,
                               Index count) const {
     const bool clamps = operands_.epilogue.activation == Activation::kClamp;
     const Clamped step = clamps ? Clamped(operands_.epilogue, channel) : Clamped();
-    const float* residual = clamps ? operands_.residual : nullptr;
-    float* output = operands_.output;
-    const Index stride = shape_.out_channels;
-    at += channel;
+    const auto [residual, gap] =
+        clamps ? residual_at(operands_, pixel, channel) : Pixels<const float>{};
+    const auto [output, stride] = output_at(operands_, pixel, channel);
     TORCHPLAN_UNROLL
-    for (int x = 0; x < kStrip; ++x, at += stride) {
+    for (int x = 0; x < kStrip; ++x) {
       if (x == width) break;
-      const Vec value = residual ? step(sums[x], load_up_to(residual + at, count)) : step(sums[x]);
-      store_up_to(output + at, value, count);
+      const Vec value =
+          residual ? step(sums[x], load_up_to(residual + x * gap, count)) : step(sums[x]);
+      store_up_to(output + x * stride, value, count);
     }
   }
 };
@@ -184,7 +197,8 @@ struct DepthwiseTransposed : Depthwise {
     return threads * (stagger(s.output.w * s.out_channels) + stagger(taps));
   }
 
-  static void run(const ConvShape& s, Schedule, const ConvOperands& operands, Threads threads) {
+  static void run(const ConvShape& s, Schedule, const ConvOperands& given, Threads threads) {
+    const ConvOperands operands = resolved(given, s);
     const Index rows = s.batch * s.output.h, tasks = min(rows, 4 * threads.count);
     for_each_task(threads, tasks, [&](Index task, Index worker) {
       const Range band = part({0, rows}, task, tasks);
@@ -206,7 +220,7 @@ struct DepthwiseTransposed : Depthwise {
       const Index count = list_taps(s, operands, row, phase, taps);
       for (Index x = phase, number = 0; x < s.output.w; x += s.stride.w, ++number) {
         for (Index c = 0; c < depth; c += kLineFloats) {
-          __builtin_prefetch(operands.output + (row * s.output.w + x) * depth + c, 1);
+          __builtin_prefetch(output_at(operands, row * s.output.w + x, c).data, 1);
         }
         const auto add = [&](auto vectors, Index c, Index some) __attribute__((always_inline)) {
           Vec sum[decltype(vectors)::value] = {};
@@ -216,8 +230,8 @@ struct DepthwiseTransposed : Depthwise {
             TORCHPLAN_UNROLL
             for (int v = 0; v < decltype(vectors)::value; ++v) {
               const Index at = c + v * kLanes;
-              sum[v] +=
-                  load_up_to(tap->row + column * depth + at, some) * load(tap->weights + at * area);
+              sum[v] += load_up_to(tap->row + column * operands.strides.input + at, some) *
+                        load(tap->weights + at * area);
             }
           }
           TORCHPLAN_UNROLL
@@ -230,9 +244,9 @@ struct DepthwiseTransposed : Depthwise {
         for (; c < depth; c += kLanes) add(Constant<1>{}, c, depth - c);
       }
     }
-    const Index at = row * s.output.w * depth;
     apply_step(operands.epilogue, {0, depth}, s.output.w, {sums, depth},
-               operands.residual ? operands.residual + at : nullptr, {operands.output + at, depth});
+               residual_at(operands, row * s.output.w, 0),
+               output_at(operands, row * s.output.w, 0));
   }
 
   static Index list_taps(const ConvShape& s, const ConvOperands& operands, Index row, Index phase,
@@ -245,7 +259,7 @@ struct DepthwiseTransposed : Depthwise {
       for (Index j = 0; j < s.filter.w; ++j) {
         const Index x = phase + s.padding.w - j * s.dilation.w;
         if (x % s.stride.w) continue;
-        taps[count++] = {operands.input + first * s.in_channels,
+        taps[count++] = {operands.input + first * operands.strides.input,
                          operands.packed + (i * s.filter.w + j) * kLanes, x / s.stride.w};
       }
     }

@@ -44,8 +44,8 @@ Index Direct::workspace_size(const ConvShape& shape, Schedule schedule, int thre
 
 void Direct::run(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
                  Threads threads) {
-  const Index row = shape.output.w * shape.out_channels;
-  run_spaced(shape, schedule, operands, {shape.output.h * row, row, shape.out_channels}, threads);
+  run_spaced(shape, schedule, operands, {shape.output.h * shape.output.w, shape.output.w, 1},
+             threads);
 }
 
 void Direct::run_spaced(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
@@ -67,7 +67,7 @@ void Direct::run_spaced(const ConvShape& shape, Schedule schedule, const ConvOpe
 Direct::Direct(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
                Spacing spacing, int threads)
     : shape_(shape),
-      operands_(operands),
+      operands_(resolved(operands, shape)),
       spacing_(spacing),
       taps_(shape.filter.h * shape.filter.w),
       depth_(shape.in_channels / shape.groups),
@@ -112,7 +112,8 @@ void Direct::list_inputs(Range pixels, const float* gathered, const float** tabl
   for (Index left = pixels.size(); left > 0; left -= groups++->height) {
     const Index height = group_height(left);
     Index images[kTileRows], tops[kTileRows], lefts[kTileRows];
-    bool contiguous = s.groups == 1 && s.dilation.w == 1;
+    bool contiguous =
+        s.groups == 1 && s.dilation.w == 1 && operands_.strides.input == s.in_channels;
     for (Index r = 0; r < height; ++r) {
       groups->outputs[r] = image * spacing_.image + y * spacing_.row + x * spacing_.pixel;
       images[r] = image;
@@ -132,7 +133,7 @@ void Direct::list_inputs(Range pixels, const float* gathered, const float** tabl
           const Index pixel = (images[r] * s.input.h + row) * s.input.w + column;
           table[r] = !inside    ? operands_.workspace
                      : gathered ? gathered + (pixel - pixels.begin) * gathered_stride_
-                                : operands_.input + pixel * s.in_channels;
+                                : operands_.input + pixel * operands_.strides.input;
         }
       }
     }
@@ -153,7 +154,7 @@ bool Direct::is_plain_product() const {
 
 void Direct::list_rows(Range pixels, const float* gathered, const float** table,
                        RowGroup* groups) const {
-  const Index stride = gathered ? gathered_stride_ : shape_.in_channels;
+  const Index stride = gathered ? gathered_stride_ : operands_.strides.input;
   const float* row =
       gathered ? gathered
                : operands_.input + (pixels.begin - shape_.padding.h * shape_.input.w) * stride;
@@ -173,6 +174,7 @@ void Direct::multiply(const Panel& panel, Index pixels, const float* const* tabl
   const float* filters = operands_.packed + panel.offset;
   float* output = operands_.output + panel.outs.begin;
   const float* residual = operands_.residual ? operands_.residual + panel.outs.begin : nullptr;
+  const PixelStrides strides = operands_.strides;
   Lookahead lookahead(filters + taps_ * depth_ * kWidth, kWidth, ceil_div(pixels, kTileRows));
   for (; pixels > 0; pixels -= groups->height, ++groups) {
     const Index taps = groups->taps, depth = taps == taps_ ? depth_ : depth_ * shape_.filter.w;
@@ -183,8 +185,8 @@ void Direct::multiply(const Panel& panel, Index pixels, const float* const* tabl
         for (int r = 0; r < kRows; ++r) {
           TORCHPLAN_UNROLL
           for (int at = 0; at < kWidth; at += kLineFloats) {
-            __builtin_prefetch(output + groups->outputs[r] + at, 1);
-            if (residual) __builtin_prefetch(residual + groups->outputs[r] + at);
+            __builtin_prefetch(output + groups->outputs[r] * strides.output + at, 1);
+            if (residual) __builtin_prefetch(residual + groups->outputs[r] * strides.residual + at);
           }
         }
       }
@@ -205,9 +207,10 @@ void Direct::multiply(const Panel& panel, Index pixels, const float* const* tabl
         const Clamped step(operands_.epilogue, panel.outs.begin + v * kLanes);
         TORCHPLAN_UNROLL
         for (int r = 0; r < kRows; ++r) {
-          const Index at = groups->outputs[r] + v * kLanes;
-          store(output + at,
-                residual ? step(tile.sum[r][v], load(residual + at)) : step(tile.sum[r][v]));
+          const Index pixel = groups->outputs[r], at = v * kLanes;
+          store(output + pixel * strides.output + at,
+                residual ? step(tile.sum[r][v], load(residual + pixel * strides.residual + at))
+                         : step(tile.sum[r][v]));
         }
       }
     });
@@ -245,15 +248,15 @@ void Direct::finish(float* sums, Range pixels, Range outs) const {
     const Index image = pixel / plane, at = pixel % plane;
     count = min(pixels.end - pixel, run - at % run);
     if (operands_.output_channels_last) {
-      const Index offset = image * spacing_.image + at / width * spacing_.row +
-                           at % width * spacing_.pixel + outs.begin;
-      apply_step(operands_.epilogue, outs, count, {sums, kPanelWidth},
-                 operands_.residual ? operands_.residual + offset : nullptr,
-                 {operands_.output + offset, spacing_.pixel});
+      const Index first =
+          image * spacing_.image + at / width * spacing_.row + at % width * spacing_.pixel;
+      Pixels<const float> residual = residual_at(operands_, first, outs.begin);
+      Pixels<float> output = output_at(operands_, first, outs.begin);
+      residual.stride *= spacing_.pixel, output.stride *= spacing_.pixel;
+      apply_step(operands_.epilogue, outs, count, {sums, kPanelWidth}, residual, output);
     } else {
       const Range vectors = {outs.begin, outs.begin + round_up(outs.size(), kLanes)};
-      apply_step(operands_.epilogue, vectors, count, {sums, kPanelWidth}, nullptr,
-                 {sums, kPanelWidth});
+      apply_step(operands_.epilogue, vectors, count, {sums, kPanelWidth}, {}, {sums, kPanelWidth});
       float* to = operands_.output + (image * shape_.out_channels + outs.begin) * plane + at;
       transpose_block(sums, kPanelWidth, to, plane, count, outs.size());
     }

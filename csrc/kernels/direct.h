@@ -12,7 +12,7 @@ namespace torchplan::TORCHPLAN_ISA {
 
 class Direct {
  public:
-  // The floats between an NHWC output's images, rows and pixels, which need not be dense.
+  // How many pixels apart the outputs' images, rows and columns lie in an NHWC image.
   struct Spacing {
     Index image, row, pixel;
   };

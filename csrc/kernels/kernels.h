@@ -11,6 +11,7 @@ extern const ConvKernel kWinogradFive, kWinogradStrided, kWinograd3Stem, kWinogr
 extern const GradientKernel kWinograd2Gradient, kWinograd4Gradient, kWinograd6Gradient;
 extern const GradientKernel kWinograd2RowGradient, kWinograd4RowGradient, kWinograd6RowGradient;
 extern const GradientKernel kDirectGradient, kDepthwiseGradient;
+extern const BandedKernel kBanded;
 extern const NormKernel kBatchNorm;
 extern const RecurrentKernel kRecurrent;
 

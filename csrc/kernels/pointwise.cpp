@@ -5,18 +5,19 @@ namespace {
 
 template <Activation Kind, bool Adds>
 void apply_as(const Pointwise& step, Range channels, Index pixels, Pixels<const float> from,
-              const float* residual, Pixels<float> to) {
+              Pixels<const float> residual, Pixels<float> to) {
   const float *scale = step.scale + channels.begin, *shift = step.shift + channels.begin;
   const Vec low = splat(step.low), high = splat(step.high);
-  constexpr bool kSmooth =
-      Kind == Activation::kSilu || Kind == Activation::kGelu || Kind == Activation::kGeluTanh;
+  const bool adds_first = Adds && !step.adds_last, adds_last = Adds && step.adds_last;
+  constexpr bool kSmooth = Kind >= Activation::kSilu && Kind <= Activation::kSigmoid;
   constexpr int kAbreast = kSmooth ? 4 : 1;
   for (Index first = 0; first < pixels; first += kAbreast) {
-    Index sources[kAbreast], targets[kAbreast];
+    Index sources[kAbreast], others[kAbreast], targets[kAbreast];
     TORCHPLAN_UNROLL
     for (int n = 0; n < kAbreast; ++n) {
       const Index pixel = min(first + n, pixels - 1);  // the last may be done more than once
       sources[n] = pixel * from.stride, targets[n] = pixel * to.stride;
+      others[n] = pixel * residual.stride;
     }
     for_each_vector(channels.size(), [&](Index at, Index count) __attribute__((always_inline)) {
       Abreast<kAbreast> x;
@@ -24,9 +25,13 @@ void apply_as(const Pointwise& step, Range channels, Index pixels, Pixels<const 
       for (int n = 0; n < kAbreast; ++n) {
         x.at[n] =
             load_up_to(from.data + sources[n] + at, count) * load(scale + at) + load(shift + at);
-        if (Adds) x.at[n] += load_up_to(residual + targets[n] + at, count);
+        if (adds_first) x.at[n] += load_up_to(residual.data + others[n] + at, count);
       }
       x = activate<Kind>(x, low, high);
+      TORCHPLAN_UNROLL
+      for (int n = 0; n < kAbreast; ++n) {
+        if (adds_last) x.at[n] += load_up_to(residual.data + others[n] + at, count);
+      }
       TORCHPLAN_UNROLL
       for (int n = 0; n < kAbreast; ++n) store_up_to(to.data + targets[n] + at, x.at[n], count);
     });
@@ -55,43 +60,44 @@ void gather_bordered(const Gather& gather, Range pixels, Range channels, Pixels<
 }
 
 void gather_by_image(const Gather& gather, Range pixels, Range channels, Pixels<float> to,
-                     const float* residual) {
+                     Pixels<const float> residual) {
   const auto [plane, stride] = gather.by_image;
   for (Index pixel = pixels.begin, end; pixel < pixels.end; pixel = end) {
-    const Index image = pixel / plane, offset = (pixel - pixels.begin) * to.stride;
+    const Index image = pixel / plane, done = pixel - pixels.begin;
     end = min((image + 1) * plane, pixels.end);
     Pointwise step = *gather.step;
     step.scale += image * stride, step.shift += image * stride;
     gather_block({gather.sources, gather.count, &step}, {pixel, end}, channels,
-                 {to.data + offset, to.stride}, residual ? residual + offset : nullptr);
+                 from_pixel(to, done), from_pixel(residual, done));
   }
 }
 
 }  // namespace
 
 void apply_step(const Pointwise& step, Range channels, Index pixels, Pixels<const float> from,
-                const float* residual, Pixels<float> to) {
+                Pixels<const float> residual, Pixels<float> to) {
   constexpr int kKinds = int(Activation::kHardsigmoid) + 1;
   with_constant<kKinds>(int(step.activation) + 1, [&](auto constant) {
     constexpr Activation kKind = Activation(decltype(constant)::value - 1);
-    (residual ? apply_as<kKind, true> : apply_as<kKind, false>)(step, channels, pixels, from,
-                                                                residual, to);
+    (residual.data ? apply_as<kKind, true> : apply_as<kKind, false>)(step, channels, pixels, from,
+                                                                     residual, to);
   });
 }
 
 void gather_block(const Gather& gather, Range pixels, Range channels, Pixels<float> to,
-                  const float* residual) {
+                  Pixels<const float> residual) {
   if (gather.border) return gather_bordered(gather, pixels, channels, to);
   if (gather.by_image.pixels) return gather_by_image(gather, pixels, channels, to, residual);
   Index first = 0;
   for (const Source* source = gather.sources; source < gather.sources + gather.count; ++source) {
     const Range mine = {max(first, channels.begin), min(first + source->channels, channels.end)};
     if (mine.size() > 0) {
-      const Index offset = mine.begin - channels.begin, stride = source->channels;
+      const Index offset = mine.begin - channels.begin;
+      const Index stride = source->stride ? source->stride : source->channels;
       const float* from = source->data + pixels.begin * stride + (mine.begin - first);
       if (gather.step) {
         apply_step(*gather.step, mine, pixels.size(), {from, stride},
-                   residual ? residual + offset : nullptr, {to.data + offset, to.stride});
+                   from_pixel(residual, 0, offset), from_pixel(to, 0, offset));
       } else {
         for (Index pixel = 0; pixel < pixels.size(); ++pixel, from += stride) {
           float* target = to.data + offset + pixel * to.stride;
@@ -112,13 +118,14 @@ void gather_all(const Gather& gather, const float* residual, float* output, Inde
   for (Index at = 0; at < gather.count; ++at) channels += gather.sources[at].channels;
   const Index tasks = min(min(ceil_div(pixels * channels, kTaskFloats), 4 * threads.count), pixels);
   const Index block = max(kBlockFloats / channels, 4);
+  const PixelStrides strides = resolved(gather.strides, channels, channels);
   for_each_task(threads, tasks, [&](Index task, Index) {
     const Range mine = part({0, pixels}, task, tasks);
     for (Index index = 0; index * block < mine.size(); ++index) {
       const Range some = piece(mine, index, block);
-      const Index at = some.begin * channels;
-      gather_block(gather, some, {0, channels}, {output + at, channels},
-                   residual ? residual + at : nullptr);
+      gather_block(gather, some, {0, channels},
+                   from_pixel<float>({output, strides.output}, some.begin),
+                   from_pixel<const float>({residual, strides.residual}, some.begin));
     }
   });
 }

@@ -71,19 +71,19 @@ class Strassen {
   }
 
   void locate(Range tiles, Range outs, Destination& to) const {
-    for_each_tile(tiles, [&](Index tile, Index pixel, Index) {
-      to.corners[tile] = pixel * shape_.out_channels + outs.begin;
-    });
-    for (; to.count < 4; ++to.count) to.offsets[to.count] = to.count * columns(shape_);
+    for_each_tile(tiles, [&](Index tile, Index pixel, Index) { to.corners[tile] = pixel; });
+    for (; to.count < 4; ++to.count)
+      to.offsets[to.count] = {to.count / 2, outs.begin + to.count % 2 * columns(shape_)};
   }
 
   // A clamp is applied on the way out. Other steps take a pass over the sums.
   void transform_outputs(Range tiles, Range outs, const float* products, Index stride,
                          float* buffer) const {
-    const Index half = columns(shape_), depth = shape_.out_channels;
+    const Index half = columns(shape_);
     const bool clamps = operands_.epilogue.activation == Activation::kClamp;
     const float* residual = operands_.residual;
     float* output = operands_.output;
+    const PixelStrides strides = operands_.strides;
     for (Index out = outs.begin; out < outs.end; out += kLanes) {
       const Clamped steps[2] = {{operands_.epilogue, out}, {operands_.epilogue, out + half}};
       for_each_tile(
@@ -97,13 +97,14 @@ class Strassen {
             TORCHPLAN_UNROLL
             for (int at = 0; at < 4; ++at) {
               if (at >= 2 * count) break;
-              const Index place = pixel * depth + out + at * half;
+              const Index row = pixel + at / 2, channel = out + at % 2 * half;
               if (!clamps) {
                 store(buffer + (4 * tile + at) * kPanelWidth + (out - outs.begin), sums[at]);
               } else {
                 const Clamped& step = steps[at % 2];
-                store(output + place,
-                      residual ? step(sums[at], load(residual + place)) : step(sums[at]));
+                store(output + row * strides.output + channel,
+                      residual ? step(sums[at], load(residual + row * strides.residual + channel))
+                               : step(sums[at]));
               }
             }
           });
@@ -134,23 +135,23 @@ class Strassen {
       const Index y = pixel % plane_ / s.output.w * s.stride.h, x = pixel % s.output.w * s.stride.w;
       pixel = (pixel / plane_ * s.input.h + y) * s.input.w + x;
     }
-    return operands_.input + pixel * s.in_channels;
+    return operands_.input + pixel * operands_.strides.input;
   }
 
   // From sums[pixel][half][panel's columns], an image at a time.
   void finish(Range tiles, Range outs, const float* sums) const {
-    const Index half = columns(shape_), depth = shape_.out_channels;
+    const Index half = columns(shape_);
     for (Index tile = tiles.begin, count; tile < tiles.end;
          tile += count, sums += 4 * count * kPanelWidth) {
       const Index at = tile % pairs_ * 2;
       count = min(tiles.end - tile, pairs_ - at / 2);
       for (int side = 0; side < 2; ++side) {
         const Range channels = {outs.begin + side * half, outs.end + side * half};
-        const Index place = (tile / pairs_ * plane_ + at) * depth + channels.begin;
+        const Index pixel = tile / pairs_ * plane_ + at;
         apply_step(operands_.epilogue, channels, min(2 * count, plane_ - at),
                    {sums + side * kPanelWidth, 2 * kPanelWidth},
-                   operands_.residual ? operands_.residual + place : nullptr,
-                   {operands_.output + place, depth});
+                   residual_at(operands_, pixel, channels.begin),
+                   output_at(operands_, pixel, channels.begin));
       }
     }
   }

@@ -10,6 +10,7 @@
 #pragma once
 
 #include "gemm.h"
+#include "pointwise.h"
 
 namespace torchplan::TORCHPLAN_ISA {
 
@@ -24,7 +25,10 @@ struct Term {
 // time for them to arrive.
 struct Destination {
   static constexpr int kMostOffsets = 36;
-  Index corners[kProductTiles], offsets[kMostOffsets], count = 0;
+  Index corners[kProductTiles], count = 0;  // the first pixel of each tile
+  struct Offset {
+    Index pixel, channel;
+  } offsets[kMostOffsets];
 };
 
 // An Algorithm is made from a shape and operands, and has:
@@ -83,7 +87,7 @@ class Tiled {
 
   Tiled(const ConvShape& shape, Schedule schedule, const ConvOperands& operands, int threads)
       : shape_(shape),
-        operands_(operands),
+        operands_(resolved(operands, shape)),
         algorithm_(shape_, operands_),
         shared_(schedule.shared),
         tiles_(algorithm_.tiles()),
@@ -187,17 +191,21 @@ class Tiled {
 
   // At an image's edge, some of these addresses are not the output's.
   template <int Vecs>
-  TORCHPLAN_INLINE void prefetch(const Destination& to, Index tiles, Index offset) const {
+  TORCHPLAN_INLINE void prefetch(const Destination& to, Index tiles,
+                                 Destination::Offset offset) const {
     const auto line = [](const float* data, Index at) {
       return reinterpret_cast<const char*>(reinterpret_cast<std::uintptr_t>(data) +
                                            at * sizeof(float));
     };
     for (Index tile = 0; tile < tiles; ++tile) {
+      const Index pixel = to.corners[tile] + offset.pixel;
       TORCHPLAN_UNROLL
       for (int at = 0; at < Vecs * kLanes; at += kLineFloats) {
-        __builtin_prefetch(line(operands_.output, to.corners[tile] + offset + at), 1);
+        __builtin_prefetch(
+            line(operands_.output, pixel * operands_.strides.output + offset.channel + at), 1);
         if (operands_.residual)
-          __builtin_prefetch(line(operands_.residual, to.corners[tile] + offset + at));
+          __builtin_prefetch(
+              line(operands_.residual, pixel * operands_.strides.residual + offset.channel + at));
       }
     }
   }

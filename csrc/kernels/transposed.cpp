@@ -6,6 +6,7 @@
 //   packed filters   [phase][Direct's layout]
 #include "direct.h"
 #include "kernels.h"
+#include "pointwise.h"
 
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
@@ -73,15 +74,14 @@ struct Transposed {
 
   static void run(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
                   Threads threads) {
-    const Index pixel = shape.out_channels, row = shape.output.w * pixel;
-    const Direct::Spacing spacing = {shape.output.h * row, shape.stride.h * row,
-                                     shape.stride.w * pixel};
+    const Index row = shape.output.w;
+    const Direct::Spacing spacing = {shape.output.h * row, shape.stride.h * row, shape.stride.w};
     for_each_phase(shape, [&](const Phase& phase) {
       if (!has_outputs(phase)) return;
-      const Index first = phase.h.first_output * row + phase.w.first_output * pixel;
-      ConvOperands own = operands;
-      own.packed += phase.packed_offset, own.output += first;
-      if (own.residual) own.residual += first;
+      const Index first = phase.h.first_output * row + phase.w.first_output;
+      ConvOperands own = resolved(operands, shape);
+      own.packed += phase.packed_offset, own.output += first * own.strides.output;
+      if (own.residual) own.residual += first * own.strides.residual;
       Direct::run_spaced(phase.shape, schedule, own, spacing, threads);
     });
   }

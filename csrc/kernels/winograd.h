@@ -63,7 +63,7 @@ class Winograd {
         operands_(operands),
         reader_{{shape.batch, shape.output},
                 {operands.input, operands.input_channels_last, operands.gather, shape.input,
-                 shape.in_channels, shape.padding}} {}
+                 shape.in_channels, shape.padding, operands.strides.input}} {}
 
   Index tiles() const { return reader_.tiling.count(); }
   Index chunks() const {
@@ -81,14 +81,14 @@ class Winograd {
   }
 
   void locate(Range tiles, Range outs, Destination& to) const {
-    const Index depth = shape_.out_channels, row = shape_.output.w * depth;
+    const Index row = shape_.output.w;
     reader_.tiling.for_each_run(tiles, [&](const Run& run) {
-      const Index first = (run.image * shape_.output.h + run.y) * row + run.x * depth + outs.begin;
+      const Index first = (run.image * shape_.output.h + run.y) * row + run.x;
       for (Index tile = 0; tile < run.tiles; ++tile)
-        to.corners[run.first + tile] = first + tile * M * depth;
+        to.corners[run.first + tile] = first + tile * M;
     });
     for (; to.count < H * M; ++to.count)
-      to.offsets[to.count] = to.count / M * row + to.count % M * depth;
+      to.offsets[to.count] = {to.count / M * row + to.count % M, outs.begin};
   }
 
   void transform_outputs(Range tiles, Range outs, const float* products, Index stride,
@@ -128,7 +128,9 @@ class Winograd {
   void write_run(const Run& run, Range outs, const float* products, Index stride,
                  float* buffer) const {
     const Extent size = shape_.output;
-    const Index depth = shape_.out_channels, plane = size.h * size.w;
+    const Index plane = size.h * size.w;
+    const Index depth =
+        operands_.output_channels_last ? operands_.strides.output : shape_.out_channels;
     const Index rows = min(H, size.h - run.y), columns = min(run.tiles * M, size.w - run.x);
     const Index image = run.image * depth * plane;
     const Pointwise& epilogue = operands_.epilogue;
@@ -162,14 +164,13 @@ class Winograd {
       float* from = window.at(row, run.x);
       const Index pixel = row * size.w + run.x;
       if (operands_.output_channels_last) {
-        const Index at = image + pixel * depth + outs.begin;
+        const Index at = run.image * plane + pixel;
         apply_step(epilogue, outs, columns, {from, kPanelWidth},
-                   operands_.residual ? operands_.residual + at : nullptr,
-                   {operands_.output + at, depth});
+                   residual_at(operands_, at, outs.begin), output_at(operands_, at, outs.begin));
         continue;
       }
       if (!clamps)
-        apply_step(epilogue, outs, columns, {from, kPanelWidth}, nullptr, {from, kPanelWidth});
+        apply_step(epilogue, outs, columns, {from, kPanelWidth}, {}, {from, kPanelWidth});
       transpose_block(from, kPanelWidth, operands_.output + image + outs.begin * plane + pixel,
                       plane, columns, outs.size());
     }

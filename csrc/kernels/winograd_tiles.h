@@ -58,6 +58,7 @@ struct Images {
   Extent size;
   Index channels;
   Extent padding;
+  Index stride = channels;  // between NHWC pixels
 };
 
 // Down and Across are the 1-D transforms, and say how many pixels a tile reads.
@@ -110,7 +111,8 @@ struct TileReader {
  private:
   Window<const float> window_of(const Run& run, Range channels, float* buffer) const {
     const Extent size = images.size;
-    const Index depth = images.channels, plane = size.h * size.w;
+    const Index depth = images.channels_last ? images.stride : images.channels,
+                plane = size.h * size.w;
     const float* image = images.gather ? nullptr : images.data + run.image * depth * plane;
     if (image && images.channels_last) return {image + channels.begin, 0, 0, size.w * depth, depth};
     const Index top = run.y * Stride - images.padding.h, left = run.x * Stride - images.padding.w;

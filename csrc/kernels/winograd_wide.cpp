@@ -82,9 +82,18 @@ class Squares : public Winograd<Transforms<M, 4>, Transforms<M, 4>> {
     if (row % 2 == 0) __builtin_memset(to.data, 0, width * to.stride * sizeof(float));
     const Index y = 2 * run.y + row - shape_.padding.h;
     if (y < 0 || y >= shape_.input.h) return;
-    const float* from = operands_.input + (run.image * shape_.input.h + y) * floats;
-    Index at = (2 * run.x - shape_.padding.w) * channels;
+    const Index gap = operands_.strides.input;
+    const float* from = operands_.input + (run.image * shape_.input.h + y) * shape_.input.w * gap;
     float* half = to.data + row % 2 * pair;
+    if (gap != channels) {
+      for (Index x = 0, column = 2 * run.x - shape_.padding.w; x < 2 * width; ++x, ++column) {
+        if (column < 0 || column >= shape_.input.w) continue;
+        __builtin_memcpy(half + x / 2 * to.stride + x % 2 * channels, from + column * gap,
+                         channels * sizeof(float));
+      }
+      return;
+    }
+    Index at = (2 * run.x - shape_.padding.w) * channels;
     // Lanes past the pair are zero, and fall on what is written later or stays zero.
     const bool roomy = row % 2 * pair + round_up(pair, kLanes) <= to.stride;
     for (Index x = 0; x < width; ++x, at += pair, half += to.stride) {

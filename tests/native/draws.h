@@ -47,6 +47,7 @@ class Buffer {
 
   float* data() { return values_.data() + kBand; }
   float& operator[](Index at) { return data()[at]; }
+  Index size() const { return values_.size() - 2 * kBand; }
 
   bool intact() const {
     const auto is_nan = [](float value) { return std::isnan(value); };
@@ -59,10 +60,40 @@ class Buffer {
   std::vector<float> values_;
 };
 
+// An image that is dense, or else some channels of a wider one whose others are NaN.
+class Slice {
+ public:
+  Slice(Buffer dense, Index channels, bool may_be_narrower = true)
+      : channels_(channels),
+        pixels_(dense.size() / channels),
+        stride_(channels + (may_be_narrower && coin() ? between(1, 20) : 0)),
+        wide_((pixels_ - 1) * stride_ + channels) {
+    for (Index at = 0; at < dense.size(); ++at) (*this)[at] = dense[at];
+  }
+
+  float* data() { return wide_.data(); }
+  Index stride() const { return stride_ == channels_ ? 0 : stride_; }
+  float& operator[](Index at) { return wide_[at / channels_ * stride_ + at % channels_]; }
+
+  // All NaN if anything outside the slice was written.
+  Buffer dense() {
+    Buffer values(pixels_ * channels_);
+    bool intact = wide_.intact();
+    for (Index at = 0; at < wide_.size(); ++at)
+      intact &= at % stride_ < channels_ || std::isnan(wide_[at]);
+    for (Index at = 0; at < values.size() && intact; ++at) values[at] = (*this)[at];
+    return values;
+  }
+
+ private:
+  Index channels_, pixels_, stride_;
+  Buffer wide_;
+};
+
 using Exact = std::vector<double>;  // images are NHWC
 
 // As a share of the largest right value, or of 1 if that is more.
-double error_of(Buffer& actual, const Exact& expected) {
+double error_of(Buffer actual, const Exact& expected) {
   double worst = actual.intact() ? 0 : kInfinity, largest = 1;
   for (Index at = 0; at < Index(expected.size()); ++at) {
     if (std::isnan(actual[at]) != std::isnan(expected[at])) return kInfinity;
@@ -88,10 +119,15 @@ class AnyStep {
   explicit AnyStep(Index channels)
       : scale_(Buffer::noise(channels, 2)), shift_(Buffer::noise(channels)) {}
 
-  Pointwise view() { return {scale_.data(), shift_.data(), activation_, low_, high_}; }
+  Pointwise view() { return {scale_.data(), shift_.data(), activation_, low_, high_, adds_last_}; }
 
   double operator()(double x, Index channel, double residual) {
-    x = x * scale_[channel] + shift_[channel] + residual;
+    x = x * scale_[channel] + shift_[channel];
+    return adds_last_ ? activated(x) + residual : activated(x + residual);
+  }
+
+ private:
+  double activated(double x) const {
     switch (activation_) {
       case Activation::kClamp:
         return std::clamp<double>(x, low_, high_);
@@ -103,17 +139,21 @@ class AnyStep {
         return x / (1 + std::exp(-x));
       case Activation::kGelu:
         return x * std::erfc(-x * M_SQRT1_2) / 2;
+      case Activation::kSigmoid:
+        return 1 / (1 + std::exp(-x));
+      case Activation::kHardsigmoid:
+        return std::clamp(x + 3, 0.0, 6.0) / 6;
       case Activation::kGeluTanh:
         break;
     }
     return x * (1 + std::tanh(std::sqrt(M_2_PI) * (x + 0.044715 * x * x * x))) / 2;
   }
 
- private:
   Buffer scale_, shift_;
   Activation activation_ =
-      coin() ? Activation::kClamp : Activation(between(1, Index(Activation::kGeluTanh)));
+      coin() ? Activation::kClamp : Activation(between(1, Index(Activation::kHardsigmoid)));
   float low_ = -0.25f, high_ = coin() ? 1.5f : kInfinity;
+  bool adds_last_ = coin();
 };
 
 // An image in up to three parts, perhaps with a step after them.
@@ -122,8 +162,8 @@ class AnyRecipe {
   AnyRecipe(Index pixels, Index channels) : pixels_(pixels), channels_(channels), step_(channels) {
     for (Index left = channels; left > 0; left -= sources_.back().channels) {
       const Index some = parts_.size() == 2 ? left : between(1, left);
-      parts_.push_back(Buffer::noise(pixels * some, 4));
-      sources_.push_back({parts_.back().data(), some});
+      parts_.emplace_back(Buffer::noise(pixels * some, 4), some);
+      sources_.push_back({parts_.back().data(), some, parts_.back().stride()});
     }
   }
 
@@ -136,7 +176,7 @@ class AnyRecipe {
       for (const Source& source : sources_) {
         for (Index channel = 0; channel < source.channels; ++channel) {
           const Index at = image.size();
-          const double x = source.data[pixel * source.channels + channel];
+          const double x = source.data[pixel * std::max(source.stride, source.channels) + channel];
           image.push_back(has_step_ ? step_(x, at % channels_, residual ? residual[at] : 0) : x);
         }
       }
@@ -146,7 +186,7 @@ class AnyRecipe {
 
  private:
   Index pixels_, channels_;
-  std::vector<Buffer> parts_;
+  std::vector<Slice> parts_;
   std::vector<Source> sources_;
   AnyStep step_;
   Pointwise view_ = step_.view();

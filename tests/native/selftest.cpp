@@ -9,7 +9,14 @@
 namespace torchplan {
 namespace {
 
-enum Ability { kNhwcOnly = 0, kReadsNchw = 1, kWritesNchw = 2, kGathers = 4, kTransposes = 8 };
+enum Ability {
+  kNhwcOnly = 0,
+  kReadsNchw = 1,
+  kWritesNchw = 2,
+  kGathers = 4,
+  kTransposes = 8,
+  kSumsRows = 16
+};
 
 Exact convolved(const ConvShape& s, const Exact& image, const Filters& filters, bool transposes) {
   const Index ins = s.in_channels / s.groups, outs = s.out_channels / s.groups;
@@ -36,6 +43,14 @@ Exact convolved(const ConvShape& s, const Exact& image, const Filters& filters, 
   return sums;
 }
 
+Exact sums_of_rows(const ConvShape& s, const Exact& image) {
+  Exact sums(image.size() / s.output.w);
+  for (Index at = 0; at < Index(image.size()); ++at) {
+    sums[at / (s.output.w * s.out_channels) * s.out_channels + at % s.out_channels] += image[at];
+  }
+  return sums;
+}
+
 double conv_error(const ConvKernel& kernel, const ConvShape& s, int abilities) {
   const Index ins = s.in_channels / s.groups, outs = s.out_channels / s.groups;
   const Index taps = area(s.filter), pixels = s.batch * area(s.input);
@@ -46,7 +61,7 @@ double conv_error(const ConvKernel& kernel, const ConvShape& s, int abilities) {
   Buffer weights = Buffer::noise(s.out_channels * ins * taps, 1 / std::sqrt(ins * taps));
   Filters filters = {weights.data(), ins * taps, taps, s.filter.w, 1};
   if (abilities & kTransposes) filters.out_stride = taps, filters.in_stride = outs * taps;
-  Buffer packed(kernel.packed_size(s)), output(results), residual = Buffer::noise(results);
+  Buffer packed(kernel.packed_size(s)), residual = Buffer::noise(results);
   Buffer workspace(kernel.workspace_size(s, schedule, threads.count));
   kernel.pack(s, filters, packed.data(), threads);
 
@@ -74,11 +89,19 @@ double conv_error(const ConvKernel& kernel, const ConvShape& s, int abilities) {
     expected = transposed(expected, s.batch, area(s.output), s.out_channels);
   }
 
-  operands.input = input.data(), operands.packed = packed.data();
+  Slice from(input, s.in_channels, operands.input_channels_last), added(residual, s.out_channels);
+  Slice output(Buffer(results), s.out_channels, operands.output_channels_last);
+  Buffer row_sums(s.batch * s.output.h * s.out_channels);
+  operands.input = from.data(), operands.packed = packed.data();
   operands.epilogue = epilogue.view();
+  if (operands.residual) operands.residual = added.data();
   operands.output = output.data(), operands.workspace = workspace.data();
+  operands.strides = {from.stride(), added.stride(), output.stride()};
+  operands.row_sums = abilities & kSumsRows && coin() ? row_sums.data() : nullptr;
   kernel.run(s, schedule, operands, threads);
-  return packed.intact() && workspace.intact() ? error_of(output, expected) : kInfinity;
+  if (!packed.intact() || !workspace.intact()) return kInfinity;
+  return std::max(error_of(output.dense(), expected),
+                  operands.row_sums ? error_of(row_sums, sums_of_rows(s, expected)) : 0);
 }
 
 template <const ConvKernel* KernelSet::* Kernel, int Rows = 3>
@@ -116,7 +139,7 @@ double direct_1x1(const KernelSet& set) {
 double depthwise(const KernelSet& set) {
   ConvShape s = any_shape(any_channels(), 1, 1);
   s.filter = extent(1, 7);
-  return conv_error(*set.depthwise, with_sizes(s), kNhwcOnly);
+  return conv_error(*set.depthwise, with_sizes(s), kSumsRows);
 }
 
 double transposed_conv(const KernelSet& set) {
@@ -280,10 +303,13 @@ double gather(const KernelSet& set) {
   const Index pixels = between(1, 700), channels = any_channels();
   AnyRecipe recipe(pixels, channels);
   recipe.first_value() = kNaN;
-  Buffer residual = Buffer::noise(pixels * channels), output(pixels * channels);
-  const float* added = recipe.view().step && coin() ? residual.data() : nullptr;
-  set.gather(recipe.view(), added, output.data(), pixels, any_threads());
-  return error_of(output, recipe.exact(added));
+  Buffer residual = Buffer::noise(pixels * channels);
+  Slice added(residual, channels), output(Buffer(pixels * channels), channels);
+  Gather view = recipe.view();
+  view.strides = {0, added.stride(), output.stride()};
+  const bool adds = view.step && coin();
+  set.gather(view, adds ? added.data() : nullptr, output.data(), pixels, any_threads());
+  return error_of(output.dense(), recipe.exact(adds ? residual.data() : nullptr));
 }
 
 double transpose(const KernelSet& set) {
