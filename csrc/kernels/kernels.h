@@ -30,4 +30,9 @@ void run_pair(const Stage& first, const Stage& second, const float* input, float
               float* workspace, Threads);
 std::uint64_t checksum(const void* data, Index bytes);
 
+void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);
+void interleave(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
+void resize(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
+void layer_norm(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
+
 }  // namespace torchplan::TORCHPLAN_ISA

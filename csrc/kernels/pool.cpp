@@ -1,72 +1,213 @@
 // Max and average pooling of NHWC images, with vectors along channels.
 #include "pool.h"
 
+#include "bands.h"
 #include "kernels.h"
 
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
 constexpr int kVecs = 4;  // at once, so that their chains of operations overlap
+constexpr Index kGroup = kVecs * kLanes;
+constexpr Index kScratchFloats = 4096;  // on the stack, and half of the first-level cache
 
+struct Taps {
+  Index count, stride;
+};
+
+// Calls body(Constant<vectors>{}, at, count) for whole groups of vectors, then for single ones.
+template <class Body>
+TORCHPLAN_INLINE void for_each_group(Index floats, Body body) {
+  Index at = 0;
+  for (; at + kGroup <= floats; at += kGroup) body(Constant<kVecs>{}, at, kLanes);
+  for (; at + kLanes <= floats; at += kLanes) body(Constant<1>{}, at, kLanes);
+  if (at < floats) body(Constant<1>{}, at, floats - at);
+}
+
+// One window to one pixel. A sum is taken row by row, and then multiplied by `share`.
 template <bool Maximum>
-void pool_row(const ConvShape& s, Pooling pooling, Index row, Range channels, const float* input,
-              float* output) {
-  const Index depth = s.in_channels;
-  const Span down(row % s.output.h * s.stride.h - s.padding.h, s.filter.h, s.dilation.h, s.input.h,
-                  s.padding.h);
-  input += (row / s.output.h * s.input.h + down.first) * s.input.w * depth;
-  output += row * s.output.w * depth;
-  for (Index x = 0; x < s.output.w; ++x, output += depth) {
-    const Span across(x * s.stride.w - s.padding.w, s.filter.w, s.dilation.w, s.input.w,
-                      s.padding.w);
-    const Index counted =
-        pooling.count_padding ? down.padded_taps * across.padded_taps : down.taps * across.taps;
-    const float share = 1.0f / (pooling.divisor ? pooling.divisor : counted);
-    const auto reduce = [&](auto vectors, Index channel,
-                            Index count) __attribute__((always_inline)) {
-      constexpr int kCount = decltype(vectors)::value;
-      Vec results[kCount];
-      for (Vec& result : results) result = splat(Maximum ? -__builtin_inff() : 0);
-      for (Index i = 0; i < down.taps; ++i) {
-        const float* from = input + (i * s.dilation.h * s.input.w + across.first) * depth + channel;
-        for (Index j = 0; j < across.taps; ++j, from += s.dilation.w * depth) {
-          TORCHPLAN_UNROLL
-          for (int v = 0; v < kCount; ++v) {
-            const Vec value = load_up_to(from + v * kLanes, count);
-            results[v] = combine<Maximum>(results[v], value);
-          }
+TORCHPLAN_INLINE void reduce(const float* from, Taps down, Taps across, float share, float* to,
+                             Index channels) {
+  for_each_group(channels, [&](auto vectors, Index at, Index count) __attribute__((always_inline)) {
+    constexpr int kCount = decltype(vectors)::value;
+    Vec results[kCount];
+    for (Vec& result : results) result = splat(Maximum ? -__builtin_inff() : 0);
+    for (Index i = 0; i < down.count && across.count > 0; ++i) {
+      const float* tap = from + i * down.stride + at;
+      Vec row[kCount];
+      TORCHPLAN_UNROLL
+      for (int v = 0; v < kCount; ++v) row[v] = load_up_to(tap + v * kLanes, count);
+      for (Index j = 1; j < across.count; ++j) {
+        tap += across.stride;
+        TORCHPLAN_UNROLL
+        for (int v = 0; v < kCount; ++v) {
+          row[v] = combine<Maximum>(row[v], load_up_to(tap + v * kLanes, count));
         }
       }
       TORCHPLAN_UNROLL
       for (int v = 0; v < kCount; ++v) {
-        store_up_to(output + channel + v * kLanes, Maximum ? results[v] : results[v] * share,
-                    count);
+        results[v] = i == 0 ? row[v] : combine<Maximum>(results[v], row[v]);
       }
-    };
-    Index channel = channels.begin;
-    for (; channel + kVecs * kLanes <= channels.end; channel += kVecs * kLanes)
-      reduce(Constant<kVecs>{}, channel, kLanes);
-    for (; channel < channels.end; channel += kLanes)
-      reduce(Constant<1>{}, channel, channels.end - channel);
+    }
+    TORCHPLAN_UNROLL
+    for (int v = 0; v < kCount; ++v) {
+      store_up_to(to + at + v * kLanes, Maximum ? results[v] : results[v] * share, count);
+    }
+  });
+}
+
+// A row of the output. `input` is at the first row of its windows.
+template <bool Maximum>
+class Row {
+ public:
+  Row(const ConvShape& s, const Pooling& pooling, Span down)
+      : s_(s), pooling_(pooling), down_(down) {}
+
+  void compute(const float* input, float* output, Index channels) const {
+    // Where windows overlap much, each column of taps is reduced once, into scratch space.
+    const bool overlap = s_.filter.h > 1 && s_.filter.w > 2 * s_.stride.w && s_.dilation.w == 1;
+    if (overlap && s_.output.w > 1 && s_.filter.w <= kColumns / 2) {
+      for (Index at = 0; at < channels; at += kDepth) {
+        by_columns(input + at, output + at, min(kDepth, channels - at));
+      }
+    } else {
+      by_windows(input, output, channels);
+    }
   }
+
+ private:
+  static constexpr Index kDepth = 64, kColumns = kScratchFloats / kDepth;
+
+  void by_windows(const float* input, float* output, Index channels) const {
+    const Index pixel = pooling_.strides.input, next = s_.dilation.w * pixel, below = rows().stride;
+    for (Index x = 0; x < s_.output.w; ++x, output += pooling_.strides.output) {
+      const Span across = span(x);
+      const auto window = [&](Index height, Index width) __attribute__((always_inline)) {
+        reduce<Maximum>(input + across.first * pixel, {height, below}, {width, next}, share(across),
+                        output, channels);
+      };
+      // The common sizes are unrolled.
+      if (down_.taps == 2 && across.taps == 2) {
+        window(2, 2);
+      } else if (down_.taps == 3 && across.taps == 3) {
+        window(3, 3);
+      } else {
+        window(down_.taps, across.taps);
+      }
+    }
+  }
+
+  void by_columns(const float* input, float* output, Index channels) const {
+    alignas(64) float columns[kScratchFloats];
+    Index first = 0, end = 0;  // of the input's columns, those that are in `columns`
+    for (Index x = 0; x < s_.output.w; ++x, output += pooling_.strides.output) {
+      const Span across = span(x);
+      if (across.first + across.taps > end) {
+        first = across.first, end = min(first + kColumns, s_.input.w);
+        for (Index column = first; column < end; ++column) {
+          reduce<Maximum>(input + column * pooling_.strides.input, {1, 0}, rows(), 1,
+                          columns + (column - first) * kDepth, channels);
+        }
+      }
+      reduce<Maximum>(columns + (across.first - first) * kDepth, {1, 0}, {across.taps, kDepth},
+                      share(across), output, channels);
+    }
+  }
+
+  Taps rows() const { return {down_.taps, s_.dilation.h * s_.input.w * pooling_.strides.input}; }
+
+  Span span(Index x) const {
+    return {x * s_.stride.w - s_.padding.w, s_.filter.w, s_.dilation.w, s_.input.w, s_.padding.w};
+  }
+
+  float share(Span across) const {
+    if (pooling_.divisor) return 1.0f / pooling_.divisor;
+    return 1.0f / (pooling_.count_padding ? down_.padded_taps * across.padded_taps
+                                          : down_.taps * across.taps);
+  }
+
+  const ConvShape& s_;
+  const Pooling& pooling_;
+  const Span down_;
+};
+
+// An item is a row and, where there are too few of those, a share of the channels.
+template <bool Maximum>
+void pool_rows(const ConvShape& s, Pooling pooling, const float* input, float* output,
+               Threads threads) {
+  const Index rows = s.batch * s.output.h;
+  const Index shares = min(ceil_div(threads.count, rows), ceil_div(s.in_channels, kGroup));
+  const Index floats = rows * s.output.w * s.in_channels * (s.filter.h * s.filter.w + 1);
+  for_each_band(threads, rows * shares, floats, [&](Range band) {
+    for (Index item = band.begin; item < band.end; ++item) {
+      const Index row = item / shares;
+      const Range channels = part({0, s.in_channels}, item % shares, shares, kGroup);
+      const Span down(row % s.output.h * s.stride.h - s.padding.h, s.filter.h, s.dilation.h,
+                      s.input.h, s.padding.h);
+      const Index first = (row / s.output.h * s.input.h + down.first) * s.input.w;
+      Row<Maximum>(s, pooling, down)
+          .compute(input + first * pooling.strides.input + channels.begin,
+                   output + row * s.output.w * pooling.strides.output + channels.begin,
+                   channels.size());
+    }
+  });
+}
+
+// The sum of some pixels, times `share`. It is taken by halves, so that its error hardly grows.
+constexpr Index kSumChannels = 256;
+void sum(const float* from, Taps pixels, float share, float* to, Index channels) {
+  constexpr Index kRun = 64;
+  if (pixels.count <= kRun) return reduce<false>(from, {1, 0}, pixels, share, to, channels);
+  alignas(64) float halves[2 * kSumChannels];
+  const Index half = pixels.count / 2;
+  sum(from, {half, pixels.stride}, 1, halves, channels);
+  sum(from + half * pixels.stride, {pixels.count - half, pixels.stride}, 1, halves + kSumChannels,
+      channels);
+  reduce<false>(halves, {1, 0}, {2, kSumChannels}, share, to, channels);
+}
+
+// The mean of whole images. Threads share out channels, or bands of a large and shallow image.
+void global_average(const ConvShape& s, Pooling pooling, const float* input, float* output,
+                    Threads threads) {
+  constexpr Index kBands = kScratchFloats / kSumChannels;
+  const Index pixels = s.input.h * s.input.w, stride = pooling.strides.input;
+  const Index depth = s.in_channels, floats = pixels * depth;
+  const float share = 1.0f / (pooling.divisor ? pooling.divisor : pixels);
+  if (depth <= kSumChannels && floats >= 2 * kBandFloats) {
+    for (Index image = 0; image < s.batch; ++image) {
+      alignas(64) float sums[kScratchFloats];
+      for_each_band(threads, kBands, floats, [&](Range bands) {
+        for (Index band = bands.begin; band < bands.end; ++band) {
+          const Range mine = part({image * pixels, (image + 1) * pixels}, band, kBands);
+          sum(input + mine.begin * stride, {mine.size(), stride}, 1, sums + band * kSumChannels,
+              depth);
+        }
+      });
+      sum(sums, {kBands, kSumChannels}, share, output + image * pooling.strides.output, depth);
+    }
+    return;
+  }
+  const Index shares = ceil_div(depth, kSumChannels);
+  for_each_band(threads, s.batch * shares, s.batch * floats, [&](Range band) {
+    for (Index item = band.begin; item < band.end; ++item) {
+      const Index image = item / shares;
+      const Range channels = part({0, depth}, item % shares, shares, kLineFloats);
+      sum(input + image * pixels * stride + channels.begin, {pixels, stride}, share,
+          output + image * pooling.strides.output + channels.begin, channels.size());
+    }
+  });
 }
 
 }  // namespace
 
-// A task is a band of rows and, where there are too few of those, a share of the channels.
-void pool(const ConvShape& shape, Pooling pooling, const float* input, float* output,
-          Threads threads) {
-  const Index rows = shape.batch * shape.output.h, bands = min(rows, 2 * threads.count);
-  const Index shares =
-      min(ceil_div(threads.count, max(bands, 1)), ceil_div(shape.in_channels, kVecs * kLanes));
-  for_each_task(threads, bands * shares, [&](Index task, Index) {
-    const Range band = part({0, rows}, task / shares, bands);
-    const Range channels = part({0, shape.in_channels}, task % shares, shares, kVecs * kLanes);
-    for (Index row = band.begin; row < band.end; ++row) {
-      (pooling.maximum ? pool_row<true> : pool_row<false>)(shape, pooling, row, channels, input,
-                                                           output);
-    }
-  });
+void pool(const ConvShape& s, Pooling pooling, const float* input, float* output, Threads threads) {
+  if (s.batch * s.in_channels * s.output.h * s.output.w == 0) return;
+  if (!pooling.strides.input) pooling.strides.input = s.in_channels;
+  if (!pooling.strides.output) pooling.strides.output = s.in_channels;
+  const bool global = s.output.h * s.output.w == 1 && s.padding.h + s.padding.w == 0 &&
+                      s.filter.h == s.input.h && s.filter.w == s.input.w;
+  const auto average = global ? global_average : pool_rows<false>;
+  (pooling.maximum ? pool_rows<true> : average)(s, pooling, input, output, threads);
 }
 
 void unpool(const ConvShape& shape, const float* grad_output, const Index* indices,

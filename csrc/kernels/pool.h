@@ -18,10 +18,11 @@ struct Span {
   }
 };
 
-// In a maximum, a NaN becomes all ones, which is a NaN that no later value is greater than.
+// In a maximum, a NaN is kept or becomes all ones, which is a NaN too. No later value is greater.
 template <bool Maximum>
 TORCHPLAN_INLINE Vec combine(Vec result, Vec value) {
   if (!Maximum) return result + value;
+  if (kLanes == 16) return value == value ? at_least(result, value) : value;  // masks are free
   return (Vec)((IntVec)(value > result ? value : result) | (value != value));
 }
 

@@ -26,6 +26,8 @@ constexpr KernelSet kKernels = [] {
   set.pair_workspace_size = pair_workspace_size, set.run_pair = run_pair;
   set.batch_norm = &kBatchNorm, set.recurrent = &kRecurrent;
   set.gather = gather_all, set.transpose = transpose, set.checksum = checksum;
+  set.elementwise = elementwise, set.interleave = interleave;
+  set.resize = resize, set.layer_norm = layer_norm;
   return set;
 }();
 

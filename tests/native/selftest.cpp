@@ -5,6 +5,7 @@
 #include <cstdio>
 
 #include "draws.h"
+#include "slices.h"
 
 namespace torchplan {
 namespace {
@@ -346,6 +347,15 @@ const Case kCases[] = {
     {"gather", gather, 1e-6},
     {"transpose", transpose, 0},
     {"checksum", checksum, 0},
+    {"checksum of bytes", checksum_bytes, 0},
+    {"thin transpose", thin_transpose, 0},
+    {"copy", elementwise<true>, 0},
+    {"arithmetic", elementwise<false>, 0},
+    {"interleave", interleave, 0},
+    {"resize", resize, 1e-6},
+    {"layer norm", layer_norm, 1e-6},
+    {"pool of slices", pool_slices, 1e-6},
+    {"global pool", global_pool, 1e-6},
 };
 
 bool passes(const KernelSet& set, const Case& each) {
