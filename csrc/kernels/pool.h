@@ -22,8 +22,11 @@ struct Span {
 template <bool Maximum>
 TORCHPLAN_INLINE Vec combine(Vec result, Vec value) {
   if (!Maximum) return result + value;
-  if (kLanes == 16) return value == value ? at_least(result, value) : value;  // masks are free
+#if defined(__AVX512F__)
+  return _mm512_mask_max_ps(value, _mm512_cmpord_ps_mask(value, value), value, result);
+#else
   return (Vec)((IntVec)(value > result ? value : result) | (value != value));
+#endif
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA
