@@ -93,7 +93,8 @@ def pinned(model, candidate="winograd", layers="*", **options):
 
 def tune_regardless(model, *examples, **options):
     """Tunes as if the whole model always gained, so that no test depends on the clock."""
-    with mock.patch.object(verdict, "time_against_stock", return_value=verdict.Comparison(2, 1)):
+    gain = verdict.Comparison(2.0, 1.0)
+    with mock.patch.object(verdict, "time_against_stock", return_value=gain):
         return torchplan.tune(model, *examples, **options)
 
 
