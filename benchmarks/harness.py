@@ -5,7 +5,16 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
-_PAUSE = 0.03  # lets one runtime's threads stop spinning before the next one's start
+_PAUSE, _MOST_PAUSES = 0.02, 15
+
+
+def _wait_for_quiet() -> None:
+    """Until the last runtime's threads stop spinning. ONNX Runtime's go on for about 50 ms."""
+    for _ in range(_MOST_PAUSES):
+        used = time.process_time()
+        time.sleep(_PAUSE)
+        if time.process_time() - used < _PAUSE / 10:
+            return
 
 
 def interleaved(
@@ -15,7 +24,7 @@ def interleaved(
     samples: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, call in contenders.items():
-            time.sleep(_PAUSE)
+            _wait_for_quiet()
             call()  # brings back its threads and its memory
             turn: list[float] = []
             while len(turn) < 3 or sum(turn) < seconds:

@@ -1,12 +1,14 @@
 """The other ways to run a model for inference, each set up as its makers advise, in float32."""
 
 import copy
+import subprocess
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
+import numpy
 import torch
 from torch import Tensor, nn
 
@@ -72,11 +74,62 @@ def openvino(model: nn.Module, x: Tensor) -> Runner:
     return lambda: request.infer([array], share_inputs=True, share_outputs=True)[0]
 
 
+def _convert_with_pnnx(model: nn.Module, x: Tensor, folder: Path) -> tuple[str, str]:
+    """The paths of ncnn's graph and weights. pnnx.export would print, and import its output."""
+    import pnnx
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        torch.jit.trace(model, x, check_trace=False, strict=False).save(folder / "model.pt")
+    command = [pnnx.EXEC_PATH, "model.pt", f"inputshape=[{','.join(map(str, x.shape))}]", "fp16=0"]
+    subprocess.run(command, cwd=folder, capture_output=True, check=True)
+    return str(folder / "model.ncnn.param"), str(folder / "model.ncnn.bin")
+
+
+def ncnn(model: nn.Module, x: Tensor) -> Runner:
+    """It takes a batch's images one by one. Loaded after torch, it uses torch's OpenMP threads."""
+    import ncnn
+
+    net = ncnn.Net()
+    options = net.opt
+    options.num_threads = torch.get_num_threads()
+    options.use_fp16_packed = options.use_fp16_storage = options.use_fp16_arithmetic = False
+    options.use_bf16_packed = options.use_bf16_storage = options.use_vulkan_compute = False
+    with tempfile.TemporaryDirectory() as folder:
+        graph, weights = _convert_with_pnnx(model, x[:1], Path(folder))
+        if net.load_param(graph) or net.load_model(weights):
+            raise RuntimeError("ncnn cannot load what pnnx made of the model")
+    images = [ncnn.Mat(image).clone() for image in x.numpy()]
+    outputs = sorted(net.output_names())
+
+    def infer(image: object) -> object:
+        with net.create_extractor() as extractor:
+            extractor.input("in0", image)
+            statuses, results = zip(*map(extractor.extract, outputs), strict=True)
+        if any(statuses):
+            raise RuntimeError(f"ncnn stops with status {min(statuses)}")
+        return results[0]
+
+    if len(images) == 1:
+        return lambda: numpy.asarray(infer(images[0]))
+    return lambda: numpy.stack([numpy.asarray(infer(image)) for image in images])
+
+
 PEERS = {
     "eager": eager,
     "channels_last": channels_last,
     "compile": frozen_compile,
     "onnxruntime": onnx_runtime,
     "openvino": openvino,
+    "ncnn": ncnn,
 }
-EXPORTERS = ("compile", "onnxruntime", "openvino")
+EXPORTERS = ("compile", "onnxruntime", "openvino", "ncnn")
+
+# OpenVINO has a oneDNN of its own, and torch.compile follows ATen. The others have no such switch.
+AVX2_ONLY = {
+    "TORCHPLAN_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+UNRESTRICTED = ("onnxruntime", "ncnn")
