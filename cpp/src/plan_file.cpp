@@ -44,11 +44,18 @@ Json read_json(const std::string& path) {
   return Json::parse(text);
 }
 
+// This library has one set of kernels, so a twin on AVX2 runs as the candidate that it copies.
+std::string original_name(const std::string& name) {
+  constexpr std::string_view kTwin = "avx2.";
+  return name.starts_with(kTwin) ? name.substr(kTwin.size()) : name;
+}
+
 // A pin that names no operation or direction binds only those that its family implements.
 bool implements(const std::string& name, const Problem& problem, bool forward) {
   const std::string family = name.substr(0, name.find('.'));
   const bool plain = !problem.steps.transposed;
-  for (const char* each : {"nnpack", "direct.columns", "strassen", "onednn.post_ops",
+  if (name.starts_with("avx2.gemm")) return false;
+  for (const char* each : {"avx2", "nnpack", "direct.columns", "strassen", "onednn.post_ops",
                            "winograd.five", "winograd.strided", "winograd.stem"}) {
     if (name.starts_with(each)) return forward && problem.op == "conv2d";
   }
@@ -134,7 +141,7 @@ Terms PlanFile::terms(const std::string& name, const Problem& problem, bool chan
               : pin.direction == direction && implements(pin.candidate, problem, true);
       if (binds && (pin.op.empty() || pin.op == problem.op)) last = pin.candidate;
     }
-    return last == "auto" || last == "fused" ? "" : last;
+    return last == "auto" || last == "fused" || last == "avx2" ? "" : original_name(last);
   };
   terms.pin = pin_for("forward");
   for (const char* direction : {"grad_input", "grad_weight"}) {
@@ -148,7 +155,7 @@ Terms PlanFile::terms(const std::string& name, const Problem& problem, bool chan
                       choice.dtype == dtype_name(problem.dtype) &&
                       choice.device == c10::DeviceTypeName(problem.device.type(), true);
     if (fits && (terms.choice.empty() || choice.changing_weights == training)) {
-      terms.choice = choice.candidate;
+      terms.choice = original_name(choice.candidate);
     }
   }
   return terms;

@@ -13,6 +13,7 @@ from torchplan.problem import Direction, Layout, Problem
 
 STOCK = "torch"
 FUSED = "fused"  # fusion, in pins and rules. In a report, a call that another took in.
+TWIN = "avx2."  # before a name: the same candidate on narrower vectors
 SAME_AS_STOCK = "it is what stock PyTorch runs"
 
 P = TypeVar("P", bound=Problem)
@@ -119,6 +120,11 @@ class Candidate(Generic[P]):
 
 def belongs(name: str, family: str) -> bool:
     return name == family or name.startswith(family + ".")
+
+
+def original_name(name: str) -> str:
+    """For a twin, what stands in where there is no choice of vectors. Otherwise `name`."""
+    return name.removeprefix(TWIN)
 
 
 def needs(what: str, wanted: object, actual: object) -> Iterable[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, conv, image, tune_regardless
+from support import assert_close, conv, holding, image, tune_regardless
 from torch import nn
 
 import torchplan
@@ -229,6 +229,16 @@ def test_a_fused_pin_is_ignored_and_exclusions_reach_through_upcast(cpp, tmp_pat
     )
     assert_close(ran[1], layer(x))
     assert "winograd is excluded" in refused
+
+
+def test_a_twin_on_avx2_runs_as_its_original(cpp, tmp_path):
+    layer, x = conv(), image()
+    model = holding(conv(), x, candidate="direct.channels")[0]
+    path = Path(saved(torchplan.pin(model, "*", "auto"), tmp_path))
+    path.write_text(path.read_text().replace("direct.channels", "avx2.direct.channels"))
+    (ran,) = cpp(convolving(str(path), "", layer, x))
+    assert ran[0] == "direct.channels"
+    assert_close(ran[1], layer(x))
 
 
 def test_modules_of_every_kind(cpp):

@@ -33,6 +33,8 @@ def entries():
             if not (candidate.native or any(map(candidate.answers_to, ONLY_ON_CPU))):
                 devices.append("cuda")
             isas = list(extension.kernel_sets) if candidate.native else [None]
+            if candidate.family == "avx2":
+                isas = [isa for isa in isas if isa == "avx512"]
             for direction in candidate.directions:
                 for device, isa in ((device, isa) for device in devices for isa in isas):
                     parts = (operation.name, candidate.name, direction, device, isa)

@@ -5,13 +5,15 @@ from typing import Any
 from torch import nn
 
 from torchplan.candidate import Candidate
-from torchplan.candidates import attention, batch_norm, conv, interpolate, linear, pool, rnn
+from torchplan.candidates import attention, avx2, batch_norm, conv, interpolate, linear, pool, rnn
 from torchplan.operation import Operation
 from torchplan.problem import Problem
 
 _FOLDERS = (conv, linear, pool, interpolate, batch_norm, rnn, attention)
 
 OPERATIONS: dict[str, Operation[Any]] = {op.name: op for each in _FOLDERS for op in each.OPERATIONS}
+for _each in OPERATIONS.values():  # last, so that a twin must win by a margin
+    _each.candidates += avx2.twins(_each.name, _each.candidates)
 FRONTS = {call: front for each in OPERATIONS.values() for call, front in each.fronts.items()}
 _BY_FORWARD = {kind.forward: each for each in OPERATIONS.values() for kind in each.module_types}
 

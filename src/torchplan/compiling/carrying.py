@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchplan.candidate import STOCK, Candidate
+from torchplan.candidate import STOCK, Candidate, original_name
 from torchplan.candidates import is_registered, stock_for
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.compiling import emitting
@@ -144,13 +144,14 @@ def named_for_cpp(call: Call, candidate: Candidate[Any], problem: Any) -> Call |
     """The call with its candidate in it, if C++ has that."""
     if is_registered(candidate) or getattr(problem, "indices", False):
         return None
-    call = call.but(candidate=candidate.name, changing=problem.changing_weights)
+    name = original_name(candidate.name)  # a package may meet any processor
+    call = call.but(candidate=name, changing=problem.changing_weights)
     plainly_native = type(candidate).prepare is NativeCandidate.prepare
     if isinstance(candidate, NativeCandidate) and plainly_native:
         conv = candidate.convolution(problem, geometry_of(problem), "channels_last")
         return call.but(kernel=conv.kernel, schedule=conv.schedule)
     names = _IN_CPP.get(call.op) or _IN_CPP.get(call.operation.kind)
-    return call if names and re.fullmatch(names, candidate.name) else None
+    return call if names and re.fullmatch(names, name) else None
 
 
 def _inlined(

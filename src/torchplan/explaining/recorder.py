@@ -152,7 +152,8 @@ class Recorder(Observer):
         if key not in self._kernels:
             forward, backward = kernels_under(bench(), candidate)
             if candidate.native:  # which no profiler sees
-                forward.insert(0, f"torchplan {candidate.name} ({extension.kernels.isa})")
+                isa = "avx2" if candidate.family == "avx2" else extension.kernels.isa
+                forward.insert(0, f"torchplan {candidate.name} ({isa})")
             self._kernels[key] = forward, backward
         return self._kernels[key]
 

@@ -1,7 +1,7 @@
 """Our convolution kernels, on tensors."""
 
 import enum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
@@ -70,8 +70,10 @@ class NativeConv:
         schedule: Schedule,
         layout: Layout = "contiguous",
         filters: Filters = Filters.AS_THEY_ARE,
+        kernels: Any = None,
     ) -> None:
-        self.core = extension.core.Conv(extension.kernels, kernel, geometry, *schedule)
+        self.kernels = kernels or extension.kernels
+        self.core = extension.core.Conv(self.kernels, kernel, geometry, *schedule)
         self.kernel, self.geometry, self.schedule, self.filters = (
             kernel,
             geometry,
@@ -87,7 +89,7 @@ class NativeConv:
         self._workspaces: dict[int, int] = {}  # floats, by thread count
         self.in_channels, self.out_channels = geometry.in_channels, geometry.out_channels
         phases = geometry.stride if kernel == "transposed" else ""
-        self.packing = f"{kernel}/{extension.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
+        self.packing = f"{kernel}/{self.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
         pointwise = {*geometry.filter, *geometry.stride} == {1} and set(geometry.padding) == {0}
         self.gathers = self.reads_nchw or (pointwise and kernel in ("direct", "strassen"))
 
@@ -173,4 +175,5 @@ def pair_pays(first: NativeConv, second: NativeConv) -> bool:
     batch, _, channels, _, _, (height, width), *_ = first.geometry
     rows = batch * height / get_num_threads()
     large = rows >= _LEAST_PAIRED_ROWS and 4 * rows * width * channels >= _LEAST_PAIRED_BYTES
-    return large and (first.kernel, second.kernel) == ("direct", "depthwise")
+    alike = first.kernels is second.kernels is extension.kernels
+    return large and alike and (first.kernel, second.kernel) == ("direct", "depthwise")

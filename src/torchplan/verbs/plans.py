@@ -8,7 +8,7 @@ import msgspec
 from torch import nn
 
 from torchplan.attaching import placing, wiring
-from torchplan.candidate import STOCK
+from torchplan.candidate import STOCK, original_name
 from torchplan.candidates import candidates_for, is_known, known_names
 from torchplan.choice import (
     AUTO,
@@ -87,6 +87,8 @@ def apply(
             _check_names(name, given)
             choices = {}
             for problem, choice in given.choices.items():
+                if Machine.here().kernels != "avx512":
+                    choice = choice.with_candidate(original_name(choice.candidate))
                 if reason := why_not_here(problem, choice):
                     dropped.append(f"{choice.candidate} in {name_layer(name)} ({reason})")
                 else:

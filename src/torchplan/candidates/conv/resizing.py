@@ -7,6 +7,7 @@ side of that line loses on the other.
 import math
 from collections.abc import Iterator
 
+from torchplan.candidate import original_name
 from torchplan.candidates.conv.native import geometry_of
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.conv.winograd import count_tiles
@@ -22,7 +23,7 @@ _SPECIAL = ("winograd.strided", "winograd.five")
 
 def successors(winner: str, tuned: ConvProblem, problem: ConvProblem) -> Iterator[str]:
     """The best first. Tiles grow by one step at most, and rounding errors with them."""
-    geometry, kind = geometry_of(problem), winner.rpartition(".")[0]
+    geometry, kind = geometry_of(problem), original_name(winner).rpartition(".")[0]
     tiles, had = count_tiles(geometry, 4), count_tiles(geometry_of(tuned), 4)
     tile = _WINOGRAD_TILES.get(kind)
     if had <= _FEW_TILES and tiles > max(had, _ENOUGH_TILES):
