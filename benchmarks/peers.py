@@ -78,6 +78,8 @@ def _convert_with_pnnx(model: nn.Module, x: Tensor, folder: Path) -> tuple[str, 
     """The paths of ncnn's graph and weights. pnnx.export would print, and import its output."""
     import pnnx
 
+    model = copy.deepcopy(model)
+    model(x)  # so that what it keeps for each size, such as anchors, is constant in the trace
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.jit.trace(model, x, check_trace=False, strict=False).save(folder / "model.pt")
