@@ -18,11 +18,15 @@ struct Span {
   }
 };
 
-// In a maximum, a NaN becomes all ones, which is a NaN that no later value is greater than.
+// In a maximum, a NaN is kept or becomes all ones, which is a NaN too. No later value is greater.
 template <bool Maximum>
 TORCHPLAN_INLINE Vec combine(Vec result, Vec value) {
   if (!Maximum) return result + value;
+#if defined(__AVX512F__)
+  return _mm512_mask_max_ps(value, _mm512_cmpord_ps_mask(value, value), value, result);
+#else
   return (Vec)((IntVec)(value > result ? value : result) | (value != value));
+#endif
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA
