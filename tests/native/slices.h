@@ -10,12 +10,12 @@ namespace torchplan {
 namespace {
 
 // Pixels that are perhaps a slice of wider ones, whose other channels are NaN.
-struct Slice {
+struct Image {
   Index pixels, channels, stride = channels + one_of({0, 0, 1, 19});
   Buffer buffer{pixels * stride};
 
-  static Slice noise(Index pixels, Index channels, float mean = 0) {
-    Slice slice{pixels, channels};
+  static Image noise(Index pixels, Index channels, float mean = 0) {
+    Image slice{pixels, channels};
     Buffer values = Buffer::noise(pixels * channels);
     for (Index at = 0; at < pixels * channels; ++at) {
       slice(at / channels, at % channels) = mean + values[at];
@@ -32,7 +32,7 @@ struct Slice {
 template <class Run, class Expected>
 double slice_error(Index pixels, Index channels, Run run, Expected expected) {
   constexpr float kNeighbour = 0.5f;
-  Slice first{pixels, channels};
+  Image first{pixels, channels};
   Exact exact(pixels * first.stride, kNeighbour);
   for (Index at = 0; at < pixels * first.stride; ++at) {
     if (at % first.stride < channels) {
@@ -41,7 +41,7 @@ double slice_error(Index pixels, Index channels, Run run, Expected expected) {
       first.buffer[at] = kNeighbour;
     }
   }
-  Slice second = first;
+  Image second = first;
   run(Pixels<float>{first.buffer.data(), first.stated_stride()}, Threads{nullptr, 1});
   run(Pixels<float>{second.buffer.data(), second.stated_stride()}, any_threads());
   const bool same = !std::memcmp(first.buffer.data(), second.buffer.data(), 4 * exact.size());
@@ -100,10 +100,10 @@ double thin_transpose(const KernelSet& set) {
 double interleave(const KernelSet& set) {
   const Index count = coin() ? 2 : between(1, 9), pixels = between(1, 400);
   const Index channels = coin() ? 58 : any_channels();
-  std::vector<Slice> parts;
+  std::vector<Image> parts;
   std::vector<Source> sources;
-  for (Index n = 0; n < count; ++n) parts.push_back(Slice::noise(pixels, channels));
-  for (Slice& part : parts) sources.push_back({part.buffer.data(), channels, part.stated_stride()});
+  for (Index n = 0; n < count; ++n) parts.push_back(Image::noise(pixels, channels));
+  for (Image& part : parts) sources.push_back({part.buffer.data(), channels, part.stated_stride()});
   return slice_error(
       pixels, count * channels,
       [&](Pixels<float> output, Threads threads) {
@@ -122,7 +122,7 @@ double resize(const KernelSet& set) {
   const auto rows = coordinates(r.output.h, r.input.h);
   const auto columns = coordinates(r.output.w, r.input.w);
   r.rows = rows.data(), r.columns = columns.data();
-  Slice input = Slice::noise(r.batch * area(r.input), r.channels);
+  Image input = Image::noise(r.batch * area(r.input), r.channels);
   input(between(0, input.pixels - 1), 0) = kNaN;
   const auto expected = [&](Index pixel, Index channel) {
     const double y = rows[pixel / r.output.w % r.output.h], x = columns[pixel % r.output.w];
@@ -144,7 +144,7 @@ double resize(const KernelSet& set) {
 // Also far from zero, and in place.
 double layer_norm(const KernelSet& set) {
   const Index channels = coin() ? any_channels() : one_of({96, 770, 4096}), pixels = between(1, 50);
-  Slice input = Slice::noise(pixels, channels, one_of({0, 3, 10000}));
+  Image input = Image::noise(pixels, channels, one_of({0, 3, 10000}));
   Buffer weight = Buffer::noise(channels), bias = Buffer::noise(channels);
   const LayerNorm norm = {pixels, channels, weight.data(), bias.data(), 1e-5f};
   Exact means(pixels), variances(pixels);
@@ -168,7 +168,7 @@ double layer_norm(const KernelSet& set) {
 
 double pool_error(const KernelSet& set, const ConvShape& s, Pooling pooling, float mean) {
   const Index channels = s.in_channels, pixels = s.batch * area(s.output);
-  Slice input = Slice::noise(s.batch * area(s.input), channels, mean);
+  Image input = Image::noise(s.batch * area(s.input), channels, mean);
   input(between(0, input.pixels - 1), between(0, channels - 1)) = kNaN;
   Exact results(pixels * channels, pooling.maximum ? -kInfinity : 0), counts(pixels);
   for_each_tap(s, s.output, s.input, [&](Index to, Index, Index from) {
