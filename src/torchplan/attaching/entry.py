@@ -119,12 +119,10 @@ class Entry:
         if role.captures and self.name == "forward" and not is_grad_enabled():
             router.graphs = router.graphs or Graphs()
             return router.graphs.call(router, module, args, kwargs, self._by_layer)
-        return self._by_layer(args, kwargs, pristine)
+        return self._by_layer(module, args, kwargs, pristine)
 
-    def _by_layer(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], pristine: bool = False
-    ) -> Any:
-        router, module = self.router, self._alive()
+    def _by_layer(self, module: nn.Module, args: Any, kwargs: Any, pristine: bool = False) -> Any:
+        router = self.router
         if not router.role.routing:
             return self._call_stock(args, kwargs)
         usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward

@@ -5,9 +5,11 @@ that is used here is private to torch. Whatever goes wrong is a CaptureError, an
 runs layer by layer.
 """
 
+import builtins
 import contextlib
 import functools
 import itertools
+import logging
 import threading
 import warnings
 from collections import defaultdict
@@ -44,6 +46,7 @@ _ON_A_VALUE = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
 _BY_ADDRESS = ("ID_", "CLOSURE_", "FUNCTION_", "CLASS_", "MODULE_", "BUILTIN_")
 _CHANGES_MODE = ("enter", "nesting", "grad_enabled")  # in the names of such calls
 
+_log = logging.getLogger("torchplan")
 _numbers = itertools.count()
 _tracing = threading.local()
 
@@ -84,6 +87,7 @@ def trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
     except CaptureError:
         raise
     except Exception as error:
+        _log.debug("A capture failed.", exc_info=True)
         raise CaptureError(_reason(error)) from None
 
 
@@ -92,7 +96,10 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
 
     twins, weights = modules.stock_copy()
     names = {id(twin): name for name, twin in twins.items()}
-    scope: dict[str, Any] = {"__name__": __name__}  # to which Dynamo adds what it needs
+    scope: dict[str, Any] = {
+        "__name__": __name__,
+        "__builtins__": vars(builtins),
+    }  # Dynamo adds more
     root = FunctionType(_forward.__code__.replace(co_name=key), scope)
     with _dynamo(names):
         output = convert_frame.fullgraph_capture(root, (twins[""], args, kwargs))
@@ -148,8 +155,8 @@ def _reason(error: Exception) -> str:
     if "data-dependent" in text.lower():
         text = "a branch on data"
     elif type(error).__name__ != "Unsupported":
-        text = summarize(error)
-    return text[:1].lower() + text[1:200] + "".join(places[-1:])
+        text = f"the tracer raised {summarize(error)}"
+    return text[:1].lower() + text[1:120] + "".join(places[-1:])
 
 
 def _plain_graph(

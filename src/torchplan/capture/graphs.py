@@ -17,7 +17,7 @@ from torchplan.runtime.router import Router
 from torchplan.runtime.standins import Held, as_stock_sees, settle
 from torchplan.trees import tensors_in
 
-MOST_CAPTURES = 6  # of one module
+MOST_CAPTURES = 6  # of one module, with those that fail
 
 _GLOBAL_HOOKS = private.hook_tables(nn.Module()) + private.hook_tables(nn.Module(), "backward")
 _lock = threading.RLock()
@@ -31,6 +31,13 @@ class _Look(NamedTuple):
     guard: Any
     roles: list[Any]  # a new plan gives each router a new one
     function: Function | None
+
+
+class _Refusal(NamedTuple):
+    """Why the module is not captured, for as long as the guard holds."""
+
+    guard: Any
+    reason: str
 
 
 class _Capture:
@@ -64,78 +71,77 @@ class Graphs:
     def __init__(self) -> None:
         self.captures: list[_Capture] = []  # the last that was used comes first
         self.failure = ""  # why no further capture is tried
-        self._key, self._obstacle = dynamo.new_key(), tuple[Any, ...]()
+        self._key, self._attempts = dynamo.new_key(), 0
+        self._refusal: _Refusal | None = None
 
     def forget_programs(self) -> None:
-        self._obstacle = ()
         for capture in self.captures:
             capture.look = None
 
     def call(
-        self,
-        router: Router,
-        module: nn.Module,
-        args: Any,
-        kwargs: Any,
-        by_layer: Callable[..., Any],
+        self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
-        """Runs a graph, or else `by_layer(args, kwargs)`."""
-        observer, may_capture = router.layer.observer, not self.failure
-        function, reason = None, router.layer.plan.uncaptured or _unfit_call()
+        """Runs a graph, or else `by_layer`."""
+        layer, attempts = router.layer, self._attempts
+        function, reason = None, layer.plan.uncaptured or _unfit_call()
         if not reason and private.dispatch_modes():  # our own, which the gate lets pass
             with private.without_dispatch_stack():
                 function, reason = self._find(module, args, kwargs)
         elif not reason:
             function, reason = self._find(module, args, kwargs)
-        if observer:
-            observer.entered(router.layer, reason)
-        if function:
-            return function(module, args, kwargs)
-        try:
-            return by_layer(args, kwargs)
-        except Exception:
-            if may_capture:  # the call was at fault, and not the module
-                self.failure = ""
-            raise
+        if layer.observer:
+            layer.observer.entered(layer, reason)
+        if function or attempts == self._attempts:
+            return (function or by_layer)(module, args, kwargs)
+        # A capture has just failed. If the call raises, it was at fault. If it changes the module,
+        # as a first call that fills a cache does, the next may take a path that can be captured.
+        before = Tree(module).guard(None)
+        result = by_layer(module, args, kwargs)
+        if before.holds(module):
+            self.failure = reason
+        else:
+            self._refusal = _Refusal(before, reason)
+        return result
 
     def _find(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Function | None, str]:
         """What runs the call, or else why nothing does."""
         arguments = {"module": module, "args": _plain(args), "kwargs": kwargs}
         for each in tensors_in(kwargs) if kwargs else ():
             settle(each)
-        captures = self.captures
+        captures, attempts = self.captures, self._attempts
         for capture in captures:
             if function := capture.function_for(module, arguments):
                 if capture is not captures[0]:
                     self.captures = sorted(self.captures, key=lambda it: it is not capture)
                 return function, ""
+        if attempts >= MOST_CAPTURES:
+            self.failure = self.failure or f"its calls differ from the {attempts} that were traced"
         if reason := self.failure or self._obstacle_in(module):
             return None, reason
         with _lock:
-            if len(captures) != len(self.captures):  # another thread has made one
-                return self._find(module, args, kwargs)
-            return self._capture(module, arguments), self.failure
+            if (attempts, len(captures)) != (self._attempts, len(self.captures)):
+                return self._find(module, args, kwargs)  # another thread was first
+            return self._capture(module, arguments)
 
     def _obstacle_in(self, module: nn.Module) -> str:
-        known = self._obstacle
-        if not (known and known[0].holds(module)):
+        refusal = self._refusal
+        if not (refusal and refusal.guard.holds(module)):
             tree = Tree(module)
-            known = tree.guard({}), tree.obstacle()
-            self._obstacle = known if known[1] else ()
-        return known[1]
+            refusal = _Refusal(tree.guard({}), tree.obstacle())
+            self._refusal = refusal if refusal.reason else None
+        return refusal.reason
 
-    def _capture(self, module: nn.Module, arguments: dict[str, Any]) -> Function | None:
+    def _capture(self, module: nn.Module, arguments: dict[str, Any]) -> tuple[Function | None, str]:
         try:
-            if len(self.captures) >= MOST_CAPTURES:
-                raise dynamo.CaptureError(f"its calls differ from those of {MOST_CAPTURES} graphs")
             capture = _Capture(Tree(module), self._key, arguments["args"], arguments["kwargs"])
             if not (function := capture.function_for(module, arguments)):
-                raise dynamo.CaptureError("it depends on something that no guard can follow")
+                return None, "it depends on something that no guard can follow"
+            self.captures = [capture, *self.captures]
+            return function, ""
         except dynamo.CaptureError as error:
-            self.failure = str(error)
-            return None
-        self.captures = [capture, *self.captures]
-        return function
+            return None, str(error)
+        finally:
+            self._attempts += 1
 
 
 def _unfit_call() -> str:

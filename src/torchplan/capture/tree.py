@@ -66,15 +66,20 @@ class Tree:
         usual = all(map(_is_usual, self._weights().values()))
         return "" if usual else "weights that are not plain tensors on the CPU"
 
-    def guard(self, reads: Reads) -> Any:
-        """A quick test, on the root as its subject, that `describe` and `obstacle` are as now."""
+    def guard(self, reads: Reads | None) -> Any:
+        """A quick test, on the root as its subject, that `describe` and `obstacle` are as now.
+
+        Without `reads`, it is that no attribute has been set.
+        """
         guard = extension.core.Guard()
         for name, module in self.modules.items():
-            state, keys = vars(module), {*reads.get(name, ()), *TABLES}
-            if name:
-                guard.entries(state, state, [*keys, *_ALWAYS_READ, *HOOK_TABLES, ROUTER])
-            else:  # whose own methods lead back to the guard
+            state = vars(module)
+            keys = {*TABLES, *(self._state(name) if reads is None else reads.get(name, ()))}
+            if not name:  # whose own methods lead back to the guard
                 guard.entries(None, state, [*keys - {"forward"}])
+            else:
+                keys.update(_ALWAYS_READ, HOOK_TABLES, [ROUTER])
+                guard.entries(state, state, None if reads is None else [*keys])
             guard.kind(module if name else None, type(module))
             tables = [state.get(table) for table in TABLES + HOOK_TABLES * bool(name)]
             for table in filter(lambda it: isinstance(it, dict), tables):

@@ -177,12 +177,12 @@ class _Lowering:
 
     def planned(self, group: Group) -> View:
         op, before, operand = group.op, group.before, self.builder.operand
-        assert isinstance(op, ops.Planned) and group.axis is not None
+        assert isinstance(op, ops.Planned)
         kernel, packed = self._chosen[op]
         if kernel.pooling:
             return self.mean(group) if self._is_mean(op) else self._pool(group, kernel.pooling.core)
         conv, axis, result = kernel.fused, group.axis, group.result
-        assert conv
+        assert conv and axis is not None
         image = self.view_of((before or group).input)
         planar = conv.reads_nchw and not before and not image.pixel_stride(op.axis)
         planar = planar and image.meta.is_contiguous()
@@ -214,8 +214,9 @@ class _Lowering:
             operand(output, None if writes_planar else axis),
             operand(sums),
         )
-        whole = not (before or planar) and op.axis == 1 and self.builder.is_whole(image)
-        chains = op.axis == axis == 1 and not sums and self.builder.is_whole(output)
+        alike = conv.kernels is extension.kernels  # bands are for one instruction set
+        whole = alike and not (before or planar) and op.axis == 1 and self.builder.is_whole(image)
+        chains = alike and op.axis == axis == 1 and not sums and self.builder.is_whole(output)
         self._emit(
             instruction, group, image.buffer if whole else None, output.buffer if chains else None
         )

@@ -12,9 +12,6 @@ from torchplan.native.memory import in_huge_pages, scratch
 from torchplan.native.pointwise import Part, Step, new_step
 from torchplan.problem import Layout, Shape
 
-_LEAST_PAIRED_BYTES = 100 << 10  # of the image between two layers, for each thread
-_LEAST_PAIRED_ROWS = 7  # of it for each thread, which makes those at its strip's ends again
-
 
 class Geometry(NamedTuple):
     """csrc/core.h's ConvShape."""
@@ -168,12 +165,3 @@ class NativeConv:
             threads,
         )
         return result
-
-
-def pair_pays(first: NativeConv, second: NativeConv) -> bool:
-    """Whether two layers should run with no image between them in memory: see pair.cpp."""
-    batch, _, channels, _, _, (height, width), *_ = first.geometry
-    rows = batch * height / get_num_threads()
-    large = rows >= _LEAST_PAIRED_ROWS and 4 * rows * width * channels >= _LEAST_PAIRED_BYTES
-    alike = first.kernels is second.kernels is extension.kernels
-    return large and alike and (first.kernel, second.kernel) == ("direct", "depthwise")

@@ -81,7 +81,7 @@ def _summary(group: Group) -> Iterator[str]:
     yield f"{share:>6} {seconds:>8}  {name:<29} {ran:<26} {gain(row):>6}".rstrip()
     calls = sum(each.calls for each in group)
     facts = [
-        " + ".join([f"{row.op} {row.direction} {row.problem}", *row.fused]),
+        " + ".join([f"{row.op} {row.direction} {row.problem}".rstrip(), *row.fused]),
         f"{calls} calls" if calls > len(group) else "",
         f"pinned to {row.pin}" if row.pin else "",
         row.note,
