@@ -49,6 +49,10 @@ struct Schedule {
   bool shared;  // threads divide a block's output channels, instead of taking a block each
 };
 
+// The kinds of schedule that are worth a race. Small blocks keep the inputs in a core's own cache,
+// large ones pass over the filters less often, and shared ones read the filters once in all.
+enum class Blocking { kSmall, kLarge, kShared };
+
 // Filters as [out_channels][in_channels / groups][h][w], with strides in floats.
 struct Filters {
   const float* data;
@@ -120,6 +124,11 @@ struct ConvOperands {
   // If not null, `depthwise` also writes the sum of each row of its outputs, dense in
   // [image][row][channel]. A mean over the image then need not read the image.
   float* row_sums = nullptr;
+  // The floats at `workspace`, where that is more than the kernel needs. If all layers are given
+  // the same room, each thread's scratch stays in one place, and so in its own core's cache.
+  Index workspace_room = 0;
+  // If not zero, one image's row r lies where row r % input_ring would. Needs `runs_in_bands`.
+  Index input_ring = 0;
 };
 
 // The gradient has the filters' shape, dense in that order or with the input channels innermost.
@@ -144,16 +153,9 @@ struct ConvKernel {
   void (*pack)(const ConvShape&, Filters, float* packed, Threads);
   Index (*workspace_size)(const ConvShape&, Schedule, int threads);
   void (*run)(const ConvShape&, Schedule, const ConvOperands&, Threads);
+  Schedule (*schedule)(const ConvShape&, Blocking, int threads);  // the one for this machine
   Index (*panel_size)(const ConvShape&) = nullptr;
-};
-
-// A convolution from NHWC to NHWC that is ready to run.
-struct Stage {
-  const ConvKernel* kernel;
-  ConvShape shape;
-  Schedule schedule;
-  const float* packed;
-  Pointwise epilogue;
+  bool runs_in_bands = false;  // any rows of the output can be made alone, with the same bits
 };
 
 // One of several convolutions in a row. All are NHWC, and each is the only reader of the last.
@@ -164,7 +166,8 @@ struct ConvStage {
   ConvOperands operands;  // its workspace, and the images between stages, are not used
 };
 
-// Runs stages a band of rows at a time, so that no image between them leaves a core's cache.
+// Runs stages a band of rows at a time, so that no image between them leaves a core's cache. The
+// bits are those of running them in turn. The last output must not overlap the first input.
 struct BandedKernel {
   // How many of the first stages gain from it: 0, or at least 2. Pointers among the operands say
   // only whether there is a gather, a residual or row sums.
@@ -278,10 +281,6 @@ struct KernelSet {
   // Max pooling's input gradient. All three have one layout, and indices count within a plane.
   void (*unpool)(const ConvShape&, const float* grad_output, const Index* indices,
                  bool channels_last, float* grad_input, Threads);
-  // `direct` and then `depthwise`, with the same bits, and no image between them in memory.
-  Index (*pair_workspace_size)(const Stage& first, const Stage& second, int threads);
-  void (*run_pair)(const Stage& first, const Stage& second, const float* input, float* output,
-                   float* workspace, Threads);
   const NormKernel* batch_norm;
   const RecurrentKernel* recurrent;
   const BandedKernel* banded;
@@ -295,6 +294,12 @@ struct KernelSet {
 
 // The sets that this processor can run, best first, ending in a null.
 const KernelSet* const* runnable_kernel_sets();
+
+// The floats of a core's first and second cache that one thread can count on.
+struct Caches {
+  Index first, second;
+};
+Caches caches();
 
 // A checksum of `count` elements of `width` bytes, at the given element offsets.
 std::uint64_t checksum_at(const void* data, Index width, const Index* offsets, Index count);

@@ -26,7 +26,7 @@ struct Kernel {
 // What a package says of a candidate on the native core, in place of what its name implies.
 struct NativeRecipe {
   std::string kernel;  // its name in csrc/python/kernels.cpp
-  Schedule schedule;
+  Scheduling schedule;
 };
 
 // A refusal, unless the condition holds.

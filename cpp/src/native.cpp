@@ -158,9 +158,8 @@ at::Tensor pool(const Problem& problem, const at::Tensor& input) {
   return result;
 }
 
-NativeConv::NativeConv(const std::string& family, const Problem& problem, Schedule schedule)
+NativeConv::NativeConv(const std::string& family, const Problem& problem, Scheduling schedule)
     : shape_(shape_of(problem)),
-      schedule_(schedule),
       output_(problem.output),
       linear_(problem.is_linear()),
       reads_nchw_(family.starts_with("winograd") && !family.ends_with("stem")) {
@@ -174,6 +173,9 @@ NativeConv::NativeConv(const std::string& family, const Problem& problem, Schedu
                       shape_.dilation.w * (shape_.filter.w - 1) - shape_.padding.w};
   }
   kernel_ = kernel_for(family, shape_, transposed && !reversed_);
+  const Blocking* blocking = std::get_if<Blocking>(&schedule);
+  schedule_ = blocking ? kernel_->schedule(shape_, *blocking, at::get_num_threads())
+                       : std::get<Schedule>(schedule);
   writes_nchw_ = family.starts_with("winograd") || (direct && !transposed);
   const bool pointwise = is(shape_.filter, 1) && is(shape_.stride, 1) && is(shape_.padding, 0);
   gathers_ = reads_nchw_ || (pointwise && ((direct && !transposed) || family == "strassen"));

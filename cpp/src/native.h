@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 
 #include <string>
+#include <variant>
 #include <vector>
 
 #include "core.h"
@@ -26,11 +27,14 @@ void gather(at::TensorList parts, std::int64_t channel_axis, const Pointwise* st
 
 at::Tensor pool(const Problem&, const at::Tensor& input);
 
+// A schedule, or the kind that the kernel is to fit to this machine.
+using Scheduling = std::variant<Schedule, Blocking>;
+
 // One of a family's kernels, such as "winograd4" or "direct", on a 2-D convolution or a linear
 // layer.
 class NativeConv {
  public:
-  NativeConv(const std::string& family, const Problem&, Schedule);
+  NativeConv(const std::string& family, const Problem&, Scheduling);
 
   bool gathers() const { return gathers_; }
   std::int64_t workspace_bytes() const;

@@ -1,8 +1,5 @@
 #include "native_candidates.h"
 
-#include <ATen/Parallel.h>
-#include <c10/util/accumulate.h>
-
 #include <map>
 
 #include "step.h"
@@ -22,56 +19,37 @@ Problem on_slices(Problem problem, std::int64_t slices) {
   return problem;
 }
 
-std::optional<NativeRecipe> strassen_named(const std::string& name, Index channels) {
-  const bool shared = name == "strassen.channels";
-  if (!shared && name != "strassen.pixels") return std::nullopt;
-  const Index pairs = (256 << 10) / (14 * channels);
-  return NativeRecipe{"strassen", {shared ? 108 : std::clamp<Index>(pairs, 24, 54), shared}};
-}
-
-// As in torchplan.candidates. Any block gives the same bits, so a difference costs only time.
+// As in torchplan.candidates.
 std::optional<NativeRecipe> recipe_named(const std::string& name, const Problem& problem) {
-  constexpr Index kInputBytes = 256 << 10, kPointers = 1 << 15, kTileBytes = 3 << 20;
-  const auto block = [](Index bytes) { return std::clamp<Index>(kInputBytes / bytes, 54, 216); };
-  if (problem.is_linear()) {
-    if (name != "gemm.rows" && name != "gemm.columns") return std::nullopt;
-    return NativeRecipe{"direct", {block(4 * problem.input.back()), name == "gemm.columns"}};
-  }
-  if (problem.rank() == 3) return recipe_named(name, on_slices(problem, 1));
-  if (name == "depthwise") return NativeRecipe{name, {1, false}};
-  const Index channels = problem.input[1], taps = c10::multiply_integers(problem.filter());
-  if (name == "direct.pixels" || name == "direct.channels") {
-    const Index steps = c10::multiply_integers(problem.steps.stride);
-    const Index reach = problem.steps.transposed ? 1 : std::min(steps, taps);
-    const Index pixels = std::clamp<Index>(kPointers / taps, 1, block(4 * channels * reach));
-    return NativeRecipe{"direct", {pixels, name == "direct.channels"}};
-  }
-  if (name.starts_with("strassen.")) return strassen_named(name, channels);
-  if (name == "winograd.stem.f3" || name == "winograd.stem.f5") {
-    return NativeRecipe{c10::str("winograd", name.back(), "_stem"), {18, false}};
-  }
-  struct Tile {
-    const char *name, *kernel;
-    Index side;
-  };
-  for (const Tile& tile : {Tile{"f2", "2", 4},
-                           {"f4", "4", 6},
-                           {"f6", "6", 8},
-                           {"parts", "4", 6},
-                           {"five", "_five", 8},
-                           {"strided", "_strided", 9}}) {
-    for (const auto& [variant, tiles] : {std::pair{"small", 18}, {"large", 48}, {"shared", 96}}) {
-      if (name != c10::str("winograd.", tile.name, ".", variant)) continue;
-      const bool shared = name.ends_with("shared");
-      const Index threads = shared ? at::get_num_threads() : 1;
-      const Index points = tile.side * (problem.weight[2] == 1 ? 1 : tile.side);
-      const Index most = threads * kTileBytes / (4 * points * (channels + 16));
-      const Index wanted = std::max<Index>(tiles, 12 * threads);
-      return NativeRecipe{c10::str("winograd", tile.kernel),
-                          {std::clamp<Index>(most, 1, wanted), shared}};
+  static const std::map<std::string, NativeRecipe> recipes = [] {
+    std::map<std::string, NativeRecipe> all = {
+        {"gemm.rows", {"direct", Blocking::kLarge}},
+        {"gemm.columns", {"direct", Blocking::kShared}},
+        {"direct.pixels", {"direct", Blocking::kLarge}},
+        {"direct.channels", {"direct", Blocking::kShared}},
+        {"strassen.pixels", {"strassen", Blocking::kLarge}},
+        {"strassen.channels", {"strassen", Blocking::kShared}},
+        {"depthwise", {"depthwise", Blocking::kLarge}},
+        {"winograd.stem.f3", {"winograd3_stem", Blocking::kSmall}},
+        {"winograd.stem.f5", {"winograd5_stem", Blocking::kSmall}}};
+    for (const auto& [tile, kernel] : {std::pair{"f2", "2"},
+                                       {"f4", "4"},
+                                       {"f6", "6"},
+                                       {"parts", "4"},
+                                       {"five", "_five"},
+                                       {"strided", "_strided"}}) {
+      for (const auto& [variant, blocking] : {std::pair{"small", Blocking::kSmall},
+                                              {"large", Blocking::kLarge},
+                                              {"shared", Blocking::kShared}}) {
+        all[c10::str("winograd.", tile, ".", variant)] = {c10::str("winograd", kernel), blocking};
+      }
     }
-  }
-  return std::nullopt;
+    return all;
+  }();
+  const auto found = recipes.find(name);
+  if (found == recipes.end() || name.starts_with("gemm.") != problem.is_linear())
+    return std::nullopt;
+  return found->second;
 }
 
 // The problem says which of the family's kernels runs.
@@ -118,7 +96,7 @@ void check_fit(const std::string& name, const std::string& family, const Problem
   }
 }
 
-Kernel in_one_launch(const std::string& family, Schedule schedule, const Problem& problem,
+Kernel in_one_launch(const std::string& family, Scheduling schedule, const Problem& problem,
                      bool last) {
   const auto conv = std::make_shared<const NativeConv>(family, problem, schedule);
   const bool copies =
@@ -130,7 +108,7 @@ Kernel in_one_launch(const std::string& family, Schedule schedule, const Problem
 
 // In channels_last, a volume's slices are a batch of images, and each slice of the filter adds to a
 // run of the result's.
-Kernel slice_by_slice(const std::string& family, Schedule schedule, const Problem& problem) {
+Kernel slice_by_slice(const std::string& family, Scheduling schedule, const Problem& problem) {
   struct Run {
     std::int64_t tap, source, target, slices;
   };
@@ -217,7 +195,8 @@ std::optional<Kernel> native_candidate(const std::string& name, const Problem& p
   const std::optional<NativeRecipe> recipe = given ? given : recipe_named(name, problem);
   if (!recipe) return std::nullopt;
   const std::string family = family_of(recipe->kernel);
-  needs(recipe->schedule.block > 0, "a block above zero");
+  const Schedule* fixed = std::get_if<Schedule>(&recipe->schedule);
+  needs(!fixed || fixed->block > 0, "a block above zero");
   check_fit(name, family, problem);
   return problem.is_conv() && problem.rank() == 3
              ? slice_by_slice(family, recipe->schedule, problem)

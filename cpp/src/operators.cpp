@@ -147,7 +147,7 @@ class Chain {
     const std::string name = call["candidate"].text();
     std::optional<NativeRecipe> recipe;
     if (const Json& schedule = call["schedule"]; !schedule.is_null()) {
-      recipe = {call["kernel"].text(), {schedule.at(0).integer(), schedule.at(1).flag()}};
+      recipe = {call["kernel"].text(), Schedule{schedule.at(0).integer(), schedule.at(1).flag()}};
     }
     try {
       kernel_ = prepare(name, problem_, channels_last_, recipe);

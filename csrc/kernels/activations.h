@@ -34,27 +34,35 @@ TORCHPLAN_INLINE V polynomial(V x, const float (&lowest_first)[Terms]) {
   return sum;
 }
 
-// 2^x from -126 to 128, which gives infinity: a minimax fit for the fraction, and the whole part
-// put in the exponent.
-template <class V>
+// 2^x, with a minimax fit for the fraction. Unless it is `Bounded` to [-126, 0], x may be anything.
+template <bool Bounded = false, class V>
 TORCHPLAN_INLINE V power_of_two(V x) {
   constexpr float kFit[] = {
       1, 0.6931469775f, 0.2402224192f, 0.0555073383f, 0.0096715235f, 0.0013264733f};
-  constexpr float kRounder = 3 << 22;  // adding it leaves the nearest integer in the low bits
+#if defined(__AVX512F__)
+  // The fraction of an infinity is NaN, which scaling by that infinity ignores.
+  const V whole = each([](Vec x) -> Vec { return _mm512_maskz_roundscale_ps(kAllLanes, x, 0); }, x);
+  const V fraction = each([](Vec x, Vec whole) { return x - whole; }, x, whole);
+  return each(
+      [](Vec fit, Vec whole) -> Vec { return _mm512_maskz_scalef_ps(kAllLanes, fit, whole); },
+      polynomial(fraction, kFit), whole);
+#else
+  // Adding it leaves the nearest integer in the low bits, biased as an exponent. 128 is infinity's.
+  constexpr float kRounder = (3 << 22) + 127;
   typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+  if (!Bounded) x = each([](Vec x) { return at_most(at_least(x, splat(-126)), splat(128)); }, x);
   const V rounded = each([](Vec x) { return x + kRounder; }, x);
   const V fraction = each([](Vec x, Vec rounded) { return x - (rounded - kRounder); }, x, rounded);
-  return each([](Vec fit, Vec rounded) { return fit * (Vec)(((Bits)rounded + 127) << 23); },
+  return each([](Vec fit, Vec rounded) { return fit * (Vec)((Bits)rounded << 23); },
               polynomial(fraction, kFit), rounded);
+#endif
 }
 
 // x / (1 + e^-y)
 template <class V>
 TORCHPLAN_INLINE V gated(V x, V y) {
-  const auto exponent = [](Vec y) {
-    return at_most(at_least(y * -1.44269504f, splat(-126)), splat(128));
-  };
-  return each([](Vec x, Vec power) { return x / (1 + power); }, x, power_of_two(each(exponent, y)));
+  const V power = power_of_two(each([](Vec y) { return y * -1.44269504f; }, y));
+  return each([](Vec x, Vec power) { return x / (1 + power); }, x, power);
 }
 
 // x Phi(x) = max(x, 0) - |x| Phi(-|x|), with a fit to log2 Phi(-|x|) that keeps falling up to 13.
@@ -70,7 +78,11 @@ TORCHPLAN_INLINE V gelu(V x) {
   const auto size = [](Vec x) { return (Vec)((IntVec)x & 0x7fffffff); };
   const V bounded = each([&](Vec x) { return at_most(size(x), splat(13)); }, x);
   return each([&](Vec x, Vec tail) { return at_least(x, Vec{}) - size(x) * tail; }, x,
-              power_of_two(polynomial(bounded, kFit)));
+              power_of_two<true>(polynomial(bounded, kFit)));
+}
+
+TORCHPLAN_INLINE Vec hard_sigmoid(Vec x) {
+  return at_most(at_least(x * (1.0f / 6) + 0.5f, Vec{}), splat(1));
 }
 
 template <Activation Kind, class V>
@@ -81,8 +93,7 @@ TORCHPLAN_INLINE V activate(V x, Vec low, Vec high) {
     case Activation::kLeakyRelu:
       return each([&](Vec x) { return x > 0 ? x : x * low; }, x);
     case Activation::kHardswish:
-      return each([](Vec x) { return x * at_most(at_least(x + 3, Vec{}), splat(6)) * (1.0f / 6); },
-                  x);
+      return each([](Vec x) { return x * hard_sigmoid(x); }, x);
     case Activation::kSilu:
       return gated(x, x);
     case Activation::kGelu:
@@ -90,7 +101,7 @@ TORCHPLAN_INLINE V activate(V x, Vec low, Vec high) {
     case Activation::kSigmoid:
       return gated(each([](Vec) { return splat(1); }, x), x);
     case Activation::kHardsigmoid:
-      return each([](Vec x) { return at_most(at_least(x + 3, Vec{}), splat(6)) * (1.0f / 6); }, x);
+      return each([](Vec x) { return hard_sigmoid(x); }, x);
     case Activation::kGeluTanh:
       break;
   }

@@ -8,7 +8,10 @@
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
-constexpr int kStrip = 8;  // with a row of seven taps and one input, that makes 16 registers
+// With a row of seven taps, an input and a mask, seven sums make 16 registers.
+constexpr int kStrip = kTileVecs == 4 ? 8 : 7;
+constexpr Index kStackedRows = 4;  // strips above each other, which share inputs in the first cache
+constexpr Index kChunk = 256;      // channels whose sums wait for `apply_step` together
 
 class Depthwise {
  public:
@@ -30,162 +33,216 @@ class Depthwise {
 
   static Index workspace_size(const ConvShape&, Schedule, int) { return 0; }
 
+  static Schedule schedule(const ConvShape&, Blocking, int) { return {1, false}; }  // not used
+
   // A task is a band of rows and, where there are too few of those, a share of the channels.
-  static void run(const ConvShape& shape, Schedule, const ConvOperands& given, Threads threads) {
-    const ConvOperands operands = resolved(given, shape);
-    const Depthwise plan{shape, operands};
-    const Index rows = shape.batch * shape.output.h;
-    const Index across = ceil_div(shape.output.w, kStrip);
-    const Index wanted = threads.count > 1 ? 2 * threads.count : 1;
-    const Index bands = min(rows, wanted);
-    const Index shares = min(ceil_div(wanted, bands), ceil_div(shape.out_channels * across, 64));
+  static void run(const ConvShape& s, Schedule, const ConvOperands& operands, Threads threads) {
+    const Depthwise plan{s, resolved(operands, s)};
+    const Index rows = s.batch * s.output.h, taps = s.filter.h * s.filter.w;
+    threads = worth(threads, rows * s.output.w * s.out_channels * (taps + kFetchWork));
+    const Index bands =
+        min(rows, threads.count * (threads.count > 1 && rows >= 16 * threads.count ? 4 : 1));
+    const Index shares = min(ceil_div(threads.count, bands), ceil_div(s.out_channels, kLineFloats));
     for_each_task(threads, bands * shares, [&](Index task, Index) {
       const Range band = part({0, rows}, task / shares, bands);
-      const Range channels = part({0, shape.out_channels}, task % shares, shares, kLineFloats);
-      for (Index row = band.begin; row < band.end && channels.size() > 0; ++row) {
-        for (Index index = 0; index < across; ++index) {
-          plan.run_strip(row, part({0, shape.output.w}, index, across), channels);
-        }
-        if (operands.row_sums) plan.sum_row(row, channels);
+      const Range channels = part({0, s.out_channels}, task % shares, shares, kLineFloats);
+      for (Index first = band.begin, count; first < band.end; first += count) {
+        const Index y = first % s.output.h;
+        count = next_group(min(band.end - first, s.output.h - y), kStackedRows);
+        plan.run_rows(first / s.output.h, {y, y + count}, channels);
       }
     });
   }
 
   const ConvShape& shape_;
-  const ConvOperands& operands_;
+  const ConvOperands operands_;
 
  private:
-  // Where a strip's inputs are. Rows and columns outside the image are left out.
+  // The rows of the input that one row of outputs reads. Those outside the image are left out.
+  struct Rows {
+    Range taps;
+    Index first, down, ring;  // offsets: of the first, to the next, and where they wrap around
+    Index number;             // of the output's, among all images'
+
+    TORCHPLAN_INLINE Index after(Index offset) const {
+      return offset + down >= ring ? offset + down - ring : offset + down;
+    }
+  };
+
   struct Strip {
-    Index origin;   // the offset of the first window's corner, which may lie in the padding
-    Range rows;     // of the filter
-    Range columns;  // of the input, from that corner
+    const Rows& rows;
+    Index left;  // the first window's column, which may lie in the padding
     Index output, width;
   };
 
-  void sum_row(Index row, Range channels) const {
-    for_each_vector(channels.size(), [&](Index at, Index count) {
-      const auto [first, stride] = output_at(operands_, row * shape_.output.w, channels.begin + at);
-      Vec sum = {};
-      for (Index x = 0; x < shape_.output.w; ++x) sum += load_up_to(first + x * stride, count);
-      store_up_to(operands_.row_sums + row * shape_.out_channels + channels.begin + at, sum, count);
-    });
+  // Finishes the channels before `finished`, and leaves the others' sums[x][kChunk].
+  using Kernel = void (*)(const Depthwise&, const Strip&, Range channels, Index finished,
+                          float* sums);
+
+  template <int Taps, int Stride, int... Less>
+  static const Kernel* by_width(std::integer_sequence<int, Less...>) {
+    static constexpr Kernel kKernels[] = {run_unrolled<Taps, Stride, Less + 1>...};
+    return kKernels;
   }
 
-  void run_strip(Index row, Range xs, Range channels) const {
+  // A kernel for each width of strip, or null.
+  const Kernel* unrolled() const {
     const ConvShape& s = shape_;
-    const Index top = row % s.output.h * s.stride.h - s.padding.h;
-    const Index left = xs.begin * s.stride.w - s.padding.w;
-    const Strip strip = {
-        ((row / s.output.h * s.input.h + top) * s.input.w + left) * operands_.strides.input,
-        {ceil_div(max(-top, 0), s.dilation.h),
-         min(s.filter.h, ceil_div(max(s.input.h - top, 0), s.dilation.h))},
-        {-left, s.input.w - left},
-        row * s.output.w + xs.begin,
-        xs.size()};
-    Range whole = {channels.begin, channels.end - channels.size() % kLanes};
+    const Kernel* kernels = nullptr;
     if (s.dilation.w == 1 && s.stride.w <= 2 && s.filter.w % 2 && s.filter.w >= 3 &&
         s.filter.w <= 7) {
       with_constant<3>(s.filter.w / 2, [&](auto half) {
         with_constant<2>(s.stride.w, [&](auto stride) {
-          run_unrolled<2 * decltype(half)::value + 1, decltype(stride)::value>(strip, whole);
+          kernels = by_width<2 * decltype(half)::value + 1, decltype(stride)::value>(
+              std::make_integer_sequence<int, kStrip>{});
         });
       });
-    } else {
-      whole.end = whole.begin;
     }
-    run_any(strip, {whole.end, channels.end});
-    if (operands_.epilogue.activation != Activation::kClamp) {
-      const Pixels<float> output = output_at(operands_, strip.output, channels.begin);
-      apply_step(operands_.epilogue, channels, strip.width, {output.data, output.stride},
-                 residual_at(operands_, strip.output, channels.begin), output);
+    return kernels;
+  }
+
+  Rows rows_of(Index image, Index y) const {
+    const ConvShape& s = shape_;
+    const Index top = y * s.stride.h - s.padding.h, floats = s.input.w * operands_.strides.input;
+    const Range taps = {ceil_div(max(-top, 0), s.dilation.h),
+                        min(ceil_div(max(s.input.h - top, 0), s.dilation.h), s.filter.h)};
+    const Index ring = operands_.input_ring ? operands_.input_ring : s.batch * s.input.h;
+    return {taps, (image * s.input.h + top + taps.begin * s.dilation.h) % ring * floats,
+            s.dilation.h * floats, ring * floats, image * s.output.h + y};
+  }
+
+  void run_rows(Index image, Range ys, Range channels) const {
+    const ConvShape& s = shape_;
+    const Kernel* kernels = unrolled();
+    Rows rows[kStackedRows];
+    for (Index y = ys.begin; y < ys.end; ++y) rows[y - ys.begin] = rows_of(image, y);
+    const Index strips = ceil_div(s.output.w, kStrip), narrow = s.output.w / strips,
+                wider = s.output.w % strips;
+    for (Index strip = 0, x = 0; strip < strips; ++strip) {
+      const Index width = narrow + (strip < wider), left = x * s.stride.w - s.padding.w;
+      for (Index index = 0; index * kChunk < channels.size(); ++index) {
+        for (const Rows* row = rows; row < rows + ys.size(); ++row) {
+          run_strip(kernels, {*row, left, row->number * s.output.w + x, width},
+                    piece(channels, index, kChunk), x > 0);
+        }
+      }
+      x += width;
     }
   }
 
-  template <int Taps, int Stride>
-  __attribute__((noinline)) void run_unrolled(const Strip& strip, Range channels) const {
-    constexpr int kColumns = (kStrip - 1) * Stride + Taps;
-    const Index depth = operands_.strides.input,
-                row_stride = shape_.dilation.h * shape_.input.w * depth;
-    const Index end = min(strip.columns.end, (strip.width - 1) * Stride + Taps);
-    const std::uint32_t inside = end > 0 && strip.columns.begin < end
-                                     ? (1u << end) - (1u << max(strip.columns.begin, 0))
-                                     : 0;
-    const auto run = [&](std::uint32_t inside, Index width) __attribute__((always_inline)) {
-      for (Index channel = channels.begin; channel < channels.end; channel += kLanes) {
-        Vec sums[kStrip] = {};
-        for (Index i = strip.rows.begin; i < strip.rows.end; ++i) {
-          const float* filter = operands_.packed + (channel * shape_.filter.h + i * kLanes) * Taps;
-          Vec taps[Taps];
-          TORCHPLAN_UNROLL
-          for (int j = 0; j < Taps; ++j) taps[j] = load(filter + j * kLanes);
-          Strided<const float> inputs{operands_.input + (strip.origin + i * row_stride + channel),
-                                      depth};
+  TORCHPLAN_INLINE void run_strip(const Kernel* kernels, const Strip& strip, Range channels,
+                                  bool resumes) const {
+    const ConvShape& s = shape_;
+    alignas(64) float sums[kStrip * kChunk];
+    Range rest = channels;
+    const Index centre = strip.left + s.filter.w / 2;
+    if (kernels && centre >= 0 && centre + (strip.width - 1) * s.stride.w < s.input.w) {
+      if (fits_in_registers(operands_.epilogue))
+        rest.begin = channels.end - channels.size() % kLanes;
+      kernels[strip.width - 1](*this, strip, channels, rest.begin, sums);
+    } else {
+      run_any(strip, channels, sums);
+    }
+    if (rest.size() > 0) {
+      apply_step(operands_.epilogue, rest, strip.width,
+                 {sums + (rest.begin - channels.begin), kChunk},
+                 residual_at(operands_, strip.output, rest.begin),
+                 output_at(operands_, strip.output, rest.begin));
+    }
+    if (operands_.row_sums)
+      add_up(strip, channels, operands_.row_sums + strip.rows.number * s.out_channels, resumes);
+  }
+
+  // Every window's centre is in a column of the image.
+  template <int Taps, int Stride, int Width>
+  static void run_unrolled(const Depthwise& plan, const Strip& strip, Range channels,
+                           Index finished, float* rest) {
+    constexpr int kColumns = (Width - 1) * Stride + Taps;
+    const auto& [s, operands] = plan;
+    const Index stride = operands.strides.input, area = s.filter.h * Taps;
+    const Range columns = {-strip.left, s.input.w - strip.left};
+    const Rows rows = strip.rows;
+    const float* const first = operands.input + strip.left * stride;
+    const float* const filters = operands.packed + rows.taps.begin * Taps * kLanes;
+    const Pointwise step = operands.epilogue;
+    const Pixels<const float> residual = residual_at(operands, strip.output, 0);
+    const Pixels<float> output = output_at(operands, strip.output, 0);
+    for (Index channel = channels.begin; channel < channels.end; channel += kLanes) {
+      const Lanes lanes(channels.end - channel);
+      const float* filter = filters + channel * area;
+      Vec sums[Width][1] = {};
+      for (Index left = rows.taps.size(), row = rows.first; left > 0;
+           --left, row = rows.after(row)) {
+        Vec taps[Taps];
+        TORCHPLAN_UNROLL
+        for (int j = 0; j < Taps; ++j) taps[j] = load(filter), filter += kLanes;
+        Strided inputs{first + channel + row, stride};
 #pragma GCC unroll 32
-          for (int column = 0; column < kColumns; ++column) {
-            const float* from = inputs.next();
-            if (!(inside >> column & 1)) continue;
-            const Vec value = load(from);
-            TORCHPLAN_UNROLL
-            for (int j = 0; j < Taps; ++j) {
-              const int x = (column - j) / Stride;
-              if (column >= j && (column - j) % Stride == 0 && x < kStrip)
-                sums[x] += value * taps[j];
-            }
+        for (int column = 0; column < kColumns; ++column) {
+          const float* from = inputs.next();
+          if (column < Taps / 2 && column < columns.begin) continue;
+          if (column >= kColumns - Taps / 2 && column >= columns.end) break;
+          const Vec value = lanes.read(from);
+          TORCHPLAN_UNROLL
+          for (int j = 0; j < Taps; ++j) {
+            const int x = (column - j) / Stride;
+            if (column >= j && (column - j) % Stride == 0 && x < Width)
+              sums[x][0] += value * taps[j];
           }
         }
-        write(sums, strip.output, width, channel, kLanes);
       }
-    };
-    constexpr std::uint32_t kAll = (1u << kColumns) - 1;
-    inside == kAll ? run(kAll, kStrip) : run(inside, strip.width);
+      if (channel < finished) {
+        finish_tile(sums, step, channel, from_pixel(residual, 0, channel),
+                    {output.data + channel, output.stride});
+        continue;
+      }
+      TORCHPLAN_UNROLL
+      for (int x = 0; x < Width; ++x)
+        store(rest + x * kChunk + (channel - channels.begin), sums[x][0]);
+    }
   }
 
-  void run_any(const Strip& strip, Range channels) const {
+  void run_any(const Strip& strip, Range channels, float* to) const {
     const ConvShape& s = shape_;
-    for (Index channel = channels.begin; channel < channels.end; channel += kLanes) {
-      const Index count = channels.end - channel, depth = operands_.strides.input,
-                  step = s.stride.w * depth;
+    const Index stride = operands_.strides.input, step = s.stride.w * stride;
+    for (Index channel = channels.begin; channel < channels.end; channel += kLanes, to += kLanes) {
+      const Lanes lanes(channels.end - channel);
       Vec sums[kStrip] = {};
-      for (Index i = strip.rows.begin; i < strip.rows.end; ++i) {
-        const Index row = strip.origin + i * s.dilation.h * s.input.w * depth + channel;
+      Index row = strip.rows.first;
+      for (Index i = strip.rows.taps.begin; i < strip.rows.taps.end;
+           ++i, row = strip.rows.after(row)) {
         const float* filter = operands_.packed + (channel * s.filter.h + i * kLanes) * s.filter.w;
         for (Index j = 0; j < s.filter.w; ++j) {
           const Vec tap = load(filter + j * kLanes);
-          const Index first = j * s.dilation.w, last = first + (kStrip - 1) * s.stride.w;
-          if (first >= strip.columns.begin && last < strip.columns.end && count >= kLanes) {
-            const float* from = operands_.input + (row + first * depth);
+          const Index first = strip.left + j * s.dilation.w;
+          Strided inputs{operands_.input + (row + first * stride + channel), step};
+          const auto add = [&](bool checks) __attribute__((always_inline)) {
             TORCHPLAN_UNROLL
-            for (int x = 0; x < kStrip; ++x) sums[x] += load(from + x * step) * tap;
-            continue;
-          }
-          TORCHPLAN_UNROLL
-          for (int x = 0; x < kStrip; ++x) {
-            const Index column = x * s.stride.w + j * s.dilation.w;
-            if (column < strip.columns.begin || column >= strip.columns.end) continue;
-            sums[x] += load_up_to(operands_.input + (row + column * depth), count) * tap;
-          }
+            for (int x = 0; x < kStrip; ++x) {
+              const float* from = inputs.next();
+              const Index column = first + x * s.stride.w;
+              if (!checks || (column >= 0 && column < s.input.w)) sums[x] += lanes.read(from) * tap;
+            }
+          };
+          first >= 0 && first + (kStrip - 1) * s.stride.w < s.input.w ? add(false) : add(true);
         }
       }
-      write(sums, strip.output, strip.width, channel, count);
+      TORCHPLAN_UNROLL
+      for (int x = 0; x < kStrip; ++x) store(to + x * kChunk, sums[x]);
     }
   }
 
-  // An activation other than a clamp follows in a pass of its own, with the whole epilogue.
-  TORCHPLAN_INLINE void write(const Vec (&sums)[kStrip], Index pixel, Index width, Index channel,
-                              Index count) const {
-    const bool clamps = operands_.epilogue.activation == Activation::kClamp;
-    const Clamped step = clamps ? Clamped(operands_.epilogue, channel) : Clamped();
-    const auto [residual, gap] =
-        clamps ? residual_at(operands_, pixel, channel) : Pixels<const float>{};
-    const auto [output, stride] = output_at(operands_, pixel, channel);
-    TORCHPLAN_UNROLL
-    for (int x = 0; x < kStrip; ++x) {
-      if (x == width) break;
-      const Vec value =
-          residual ? step(sums[x], load_up_to(residual + x * gap, count)) : step(sums[x]);
-      store_up_to(output + x * stride, value, count);
-    }
+  // A row's strips are added from left to right, while they are in the first-level cache.
+  void add_up(const Strip& strip, Range channels, float* row_sums, bool resumes) const {
+    with_constant<kStrip>(strip.width, [&](auto width) {
+      for_each_vector(channels.size(), [&](Index at, Index count) __attribute__((always_inline)) {
+        const auto [first, stride] = output_at(operands_, strip.output, at += channels.begin);
+        Vec sum = resumes ? load_up_to(row_sums + at, count) : Vec{};
+        TORCHPLAN_UNROLL
+        for (int x = 0; x < width.value; ++x) sum += load_up_to(first + x * stride, count);
+        store_up_to(row_sums + at, sum, count);
+      });
+    });
   }
 };
 
@@ -269,7 +326,7 @@ struct DepthwiseTransposed : Depthwise {
 
 }  // namespace
 
-const ConvKernel kDepthwise = kEntry<Depthwise>;
+const ConvKernel kDepthwise = kEntry<Depthwise, true>;
 const ConvKernel kDepthwiseTransposed = kEntry<DepthwiseTransposed>;
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -6,7 +6,7 @@ void multiply_transposed(Pixels<const float> a, Index rows, Pixels<const float> 
                          Index depth, Pixels<float> c, bool adds) {
   with_constant<kTileVecs>(ceil_div(columns, kLanes), [&](auto vectors) {
     while (rows > 0) {
-      const Index height = group_height(rows);
+      const Index height = next_group(rows, kTileRows);
       with_constant<kTileRows>(height, [&](auto constant) __attribute__((always_inline)) {
         RegisterTile<decltype(constant)::value, decltype(vectors)::value> tile;
         tile.accumulate(a, b, depth);

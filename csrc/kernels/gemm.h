@@ -22,9 +22,12 @@ struct Lookahead {
 
   template <int Vecs>
   TORCHPLAN_INLINE void advance() {
-    TORCHPLAN_UNROLL
-    for (int at = 0; at < Vecs * kLanes; at += kLineFloats) {
-      __builtin_prefetch(reinterpret_cast<const float*>(address) + at, 0, 2);
+    const float* first = reinterpret_cast<const float*>(address);
+    __builtin_prefetch(first, 0, 2);
+    if (Vecs * kLanes > kLineFloats && __builtin_expect(step > kLineFloats * 4, false)) {
+      TORCHPLAN_UNROLL
+      for (int at = kLineFloats; at < Vecs * kLanes; at += kLineFloats)
+        __builtin_prefetch(first + at, 0, 2);
     }
     address += step;
   }
@@ -67,6 +70,14 @@ struct RegisterTile {
     }
   }
 
+  TORCHPLAN_INLINE void read(const float* c, Index stride) {
+    TORCHPLAN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      TORCHPLAN_UNROLL
+      for (int v = 0; v < Vecs; ++v) sum[r][v] = load(c + r * stride + v * kLanes);
+    }
+  }
+
   TORCHPLAN_INLINE void add(const float* c, Index stride) {
     TORCHPLAN_UNROLL
     for (int r = 0; r < Rows; ++r) {
@@ -84,19 +95,13 @@ struct RegisterTile {
   }
 };
 
-// How many of the remaining rows the next register tile takes. The last two share theirs evenly,
-// since a tile of one or two rows cannot hide the latency of its own additions.
-constexpr Index group_height(Index rows) {
-  return rows <= kTileRows ? rows : min(kTileRows, ceil_div(rows, 2));
-}
-
 // c[rows][Vecs * kLanes] = a[rows][depth] panel, where the next panel follows this one in memory.
 template <int Vecs>
 void multiply_panel(const float* a, Index a_stride, Index rows, const float* panel, Index depth,
                     float* c, Index c_stride) {
   Lookahead lookahead(panel + depth * Vecs * kLanes, Vecs * kLanes, ceil_div(rows, kTileRows));
   while (rows > 0) {
-    const Index height = group_height(rows);
+    const Index height = next_group(rows, kTileRows);
     with_constant<kTileRows>(height, [&](auto constant) __attribute__((always_inline)) {
       constexpr int kRows = decltype(constant)::value;
       const float* starts[kRows];

@@ -15,9 +15,10 @@ extern const BandedKernel kBanded;
 extern const NormKernel kBatchNorm;
 extern const RecurrentKernel kRecurrent;
 
-template <class Kernel>
-constexpr ConvKernel kEntry = {Kernel::packed_size, Kernel::pack, Kernel::workspace_size,
-                               Kernel::run};
+template <class Kernel, bool RunsInBands = false>
+constexpr ConvKernel kEntry = {Kernel::packed_size, Kernel::pack,     Kernel::workspace_size,
+                               Kernel::run,         Kernel::schedule, nullptr,
+                               RunsInBands};
 
 void pool(const ConvShape&, Pooling, const float* input, float* output, Threads);
 
@@ -26,9 +27,6 @@ void pool_planes(const ConvShape&, Pooling, const float* input, float* output, f
                  Threads);
 void unpool(const ConvShape&, const float* grad_output, const Index* indices, bool channels_last,
             float* grad_input, Threads);
-Index pair_workspace_size(const Stage& first, const Stage& second, int threads);
-void run_pair(const Stage& first, const Stage& second, const float* input, float* output,
-              float* workspace, Threads);
 std::uint64_t checksum(const void* data, Index bytes);
 
 void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);

@@ -17,6 +17,16 @@ TORCHPLAN_INLINE Vec choose(Vec a, Vec b) {
 #endif
 }
 
+// Lane l of the result is lane l ^ `flip` of x.
+template <int... Lane>
+TORCHPLAN_INLINE Vec flipped(Vec x, int flip, std::integer_sequence<int, Lane...>) {
+#if defined(__clang__)
+  return Vec{x[Lane ^ flip]...};
+#else
+  return __builtin_shuffle(x, IntVec{Lane...} ^ flip);
+#endif
+}
+
 // The sum of the lanes, in every lane.
 template <int Run = kLanes / 2, int... Lane>
 TORCHPLAN_INLINE Vec total(Vec x, std::integer_sequence<int, Lane...> lanes) {

@@ -7,6 +7,7 @@ namespace torchplan::TORCHPLAN_ISA {
 
 constexpr Index min(Index a, Index b) { return a < b ? a : b; }
 constexpr Index max(Index a, Index b) { return a > b ? a : b; }
+constexpr Index clamp(Index x, Index low, Index high) { return min(max(x, low), high); }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
 constexpr Index round_up(Index a, Index multiple) { return ceil_div(a, multiple) * multiple; }
 
@@ -30,6 +31,12 @@ constexpr Range piece(Range whole, Index index, Index length) {
   return {whole.begin + index * length, min(whole.begin + (index + 1) * length, whole.end)};
 }
 
+// How many of `left` the next group takes. The last two share theirs evenly, since a group of one
+// or two cannot hide the latency of its own arithmetic.
+constexpr Index next_group(Index left, Index most) {
+  return left <= most ? left : min(most, ceil_div(left, 2));
+}
+
 // Calls body(at, count) for each vector of `floats`.
 template <class Body>
 TORCHPLAN_INLINE void for_each_vector(Index floats, Body body) {
@@ -37,6 +44,18 @@ TORCHPLAN_INLINE void for_each_vector(Index floats, Body body) {
 #pragma GCC unroll 2
   for (; at + kLanes <= floats; at += kLanes) body(at, kLanes);
   if (at < floats) body(at, floats - at);
+}
+
+// Asks for the lines of some pixels, which need not exist.
+template <int Count, int Floats, class Float>
+TORCHPLAN_INLINE void prefetch(Pixels<Float> pixels) {
+  Strided rows{pixels.data, pixels.stride};
+  TORCHPLAN_UNROLL
+  for (int row = 0; row < Count; ++row) {
+    const float* first = rows.next();
+    TORCHPLAN_UNROLL
+    for (int at = 0; at < Floats; at += kLineFloats) __builtin_prefetch(first + at);
+  }
 }
 
 template <int N>
@@ -51,6 +70,14 @@ TORCHPLAN_INLINE void with_constant(Index value, Body&& body) {
     if (value < Max) return with_constant<Max - 1>(value, body);
   }
   body(Constant<Max>{});
+}
+
+// As many of the threads as gain from sharing some work. That is counted in multiply-adds of one
+// lane, and a float that comes from beyond a core's own cache counts as kFetchWork.
+constexpr Index kFetchWork = 8;
+inline Threads worth(Threads threads, Index work) {
+  constexpr Index kLeastWork = 64 << 10;  // a microsecond, which a fork and a join take too
+  return {threads.parallel_for, int(min(threads.count, max(work / kLeastWork, 1)))};
 }
 
 // Calls body(task, worker) once for each task, and returns when all are done. No two calls with

@@ -3,38 +3,31 @@
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
-template <Activation Kind, bool Adds>
-void apply_as(const Pointwise& step, Range channels, Index pixels, Pixels<const float> from,
-              Pixels<const float> residual, Pixels<float> to) {
-  const float *scale = step.scale + channels.begin, *shift = step.shift + channels.begin;
+constexpr int kMostAbreast = 8;
+
+// `Count` pixels side by side.
+template <Activation Kind, int Count>
+__attribute__((noinline)) void apply_as(const Pointwise& step, Range channels,
+                                        const Pixels<const float>& from,
+                                        const Pixels<const float>& residual,
+                                        const Pixels<float>& to) {
   const Vec low = splat(step.low), high = splat(step.high);
-  const bool adds_first = Adds && !step.adds_last, adds_last = Adds && step.adds_last;
-  constexpr bool kSmooth = Kind >= Activation::kSilu && Kind <= Activation::kSigmoid;
-  constexpr int kAbreast = kSmooth ? 4 : 1;
-  for (Index first = 0; first < pixels; first += kAbreast) {
-    Index sources[kAbreast], others[kAbreast], targets[kAbreast];
-    TORCHPLAN_UNROLL
-    for (int n = 0; n < kAbreast; ++n) {
-      const Index pixel = min(first + n, pixels - 1);  // the last may be done more than once
-      sources[n] = pixel * from.stride, targets[n] = pixel * to.stride;
-      others[n] = pixel * residual.stride;
-    }
-    for_each_vector(channels.size(), [&](Index at, Index count) __attribute__((always_inline)) {
-      Abreast<kAbreast> x;
+  for (Index at = 0; at < channels.size(); at += kLanes) {
+    const Lanes lanes(channels.size() - at);
+    const Vec scale = load(step.scale + channels.begin + at);
+    const Vec shift = load(step.shift + channels.begin + at);
+    Abreast<Count> x;
+    const auto visit = [&](auto pixels, auto body) __attribute__((always_inline)) {
+      Strided rows{pixels.data + at, pixels.stride};
       TORCHPLAN_UNROLL
-      for (int n = 0; n < kAbreast; ++n) {
-        x.at[n] =
-            load_up_to(from.data + sources[n] + at, count) * load(scale + at) + load(shift + at);
-        if (adds_first) x.at[n] += load_up_to(residual.data + others[n] + at, count);
-      }
-      x = activate<Kind>(x, low, high);
-      TORCHPLAN_UNROLL
-      for (int n = 0; n < kAbreast; ++n) {
-        if (adds_last) x.at[n] += load_up_to(residual.data + others[n] + at, count);
-      }
-      TORCHPLAN_UNROLL
-      for (int n = 0; n < kAbreast; ++n) store_up_to(to.data + targets[n] + at, x.at[n], count);
-    });
+      for (int n = 0; n < Count; ++n) body(x.at[n], rows.next());
+    };
+    const auto add = [&](Vec& x, const float* from) { x += lanes.read(from); };
+    visit(from, [&](Vec& x, const float* from) { x = lanes.read(from) * scale + shift; });
+    if (residual.data && !step.adds_last) visit(residual, add);
+    x = activate<Kind>(x, low, high);
+    if (residual.data && step.adds_last) visit(residual, add);
+    visit(to, [&](Vec x, float* to) { lanes.write(to, x); });
   }
 }
 
@@ -77,10 +70,15 @@ void gather_by_image(const Gather& gather, Range pixels, Range channels, Pixels<
 void apply_step(const Pointwise& step, Range channels, Index pixels, Pixels<const float> from,
                 Pixels<const float> residual, Pixels<float> to) {
   constexpr int kKinds = int(Activation::kHardsigmoid) + 1;
-  with_constant<kKinds>(int(step.activation) + 1, [&](auto constant) {
-    constexpr Activation kKind = Activation(decltype(constant)::value - 1);
-    (residual.data ? apply_as<kKind, true> : apply_as<kKind, false>)(step, channels, pixels, from,
-                                                                     residual, to);
+  with_constant<kKinds>(int(step.activation) + 1, [&](auto kind) __attribute__((always_inline)) {
+    for (Index count; pixels > 0; pixels -= count) {
+      count = next_group(pixels, kMostAbreast);
+      with_constant<kMostAbreast>(count, [&](auto abreast) __attribute__((always_inline)) {
+        apply_as<Activation(kind.value - 1), abreast.value>(step, channels, from, residual, to);
+      });
+      from = from_pixel(from, count), to = from_pixel(to, count);
+      residual = from_pixel(residual, count);
+    }
   });
 }
 
@@ -119,7 +117,7 @@ void gather_all(const Gather& gather, const float* residual, float* output, Inde
   const Index tasks = min(min(ceil_div(pixels * channels, kTaskFloats), 4 * threads.count), pixels);
   const Index block = max(kBlockFloats / channels, 4);
   const PixelStrides strides = resolved(gather.strides, channels, channels);
-  for_each_task(threads, tasks, [&](Index task, Index) {
+  for_each_task(worth(threads, 4 * pixels * channels), tasks, [&](Index task, Index) {
     const Range mine = part({0, pixels}, task, tasks);
     for (Index index = 0; index * block < mine.size(); ++index) {
       const Range some = piece(mine, index, block);

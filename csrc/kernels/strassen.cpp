@@ -20,6 +20,13 @@ class Strassen {
   static Index depth(const ConvShape& shape) { return shape.in_channels / 2; }
   static Index columns(const ConvShape& shape) { return shape.out_channels / 2; }
 
+  // Transformed inputs stay in the second-level cache.
+  static Index block(Blocking blocking, Index tile_floats, Index sharers) {
+    const Index tiles = caches().second / 2 / tile_floats;
+    return blocking == Blocking::kShared ? clamp(2 * sharers * tiles, 54, 108)
+                                         : clamp(tiles, 24, 54);
+  }
+
   static void pack(const ConvShape& shape, Filters filters, Range outs, float* to, Index stride) {
     for (Index in = 0; in < depth(shape); ++in) {
       for (Index out = outs.begin; out < outs.end; out += kLanes, to += kLanes) {

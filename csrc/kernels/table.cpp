@@ -24,7 +24,6 @@ constexpr KernelSet kKernels = [] {
   set.pool = pool, set.unpool = unpool;
   set.pool_planes_workspace_size = pool_planes_workspace_size, set.pool_planes = pool_planes;
   set.banded = &kBanded;
-  set.pair_workspace_size = pair_workspace_size, set.run_pair = run_pair;
   set.batch_norm = &kBatchNorm, set.recurrent = &kRecurrent;
   set.gather = gather_all, set.transpose = transpose, set.checksum = checksum;
   set.elementwise = elementwise, set.interleave = interleave;

@@ -35,6 +35,7 @@ struct Destination {
 //
 //   kPoints, kFilterPoints, term(number)   the products
 //   depth(shape), columns(shape)           the sides of one point's filters
+//   block(blocking, a tile's floats, threads that share it)
 //   pack(shape, filters, columns, to, stride between points)
 //   tiles(), chunks()                      a chunk is a part of the depth
 //   transform_inputs(tiles, chunk, to, stride between points, buffer)
@@ -75,6 +76,14 @@ class Tiled {
     schedule.shared ? plan.run_shared(threads) : plan.run_apart(threads);
   }
 
+  static Schedule schedule(const ConvShape& shape, Blocking blocking, int threads) {
+    constexpr Index kMostInputs = 3 << 18;  // floats for each thread, which bounds the workspace
+    const Index sharers = blocking == Blocking::kShared ? threads : 1;
+    const Index tile = kPoints * stagger(Algorithm::depth(shape));
+    return {clamp(sharers * kMostInputs / tile, 1, Algorithm::block(blocking, tile, sharers)),
+            blocking == Blocking::kShared};
+  }
+
  private:
   static Index point_floats(const ConvShape& shape, Index columns) {
     return stagger(Algorithm::depth(shape) * round_up(columns, kLanes));
@@ -90,6 +99,7 @@ class Tiled {
         operands_(resolved(operands, shape)),
         algorithm_(shape_, operands_),
         shared_(schedule.shared),
+        threads_(threads),
         tiles_(algorithm_.tiles()),
         chunks_(algorithm_.chunks()),
         depth_(Algorithm::depth(shape)),
@@ -111,7 +121,7 @@ class Tiled {
     return kBufferFloats + kPoints * (product_stride_ + (shared_ ? 0 : input_stride_));
   }
   float* scratch_of(Index worker) const {
-    return operands_.workspace + shared_floats() + worker * private_floats();
+    return scratch_in(operands_, shared_floats(), private_floats(), worker, threads_);
   }
 
   // Each thread takes a block through all three steps.
@@ -214,12 +224,13 @@ class Tiled {
   const ConvOperands operands_;
   const Algorithm algorithm_;
   const bool shared_;
+  const int threads_;
   const Index tiles_, chunks_, depth_, panels_;
   Index unit_, blocks_, tile_stride_, input_stride_, product_stride_;
 };
 
 template <class Algorithm, class Kernel = Tiled<Algorithm>>
-constexpr ConvKernel kTiled = {Kernel::packed_size, Kernel::pack, Kernel::workspace_size,
-                               Kernel::run, Kernel::panel_size};
+constexpr ConvKernel kTiled = {Kernel::packed_size, Kernel::pack,     Kernel::workspace_size,
+                               Kernel::run,         Kernel::schedule, Kernel::panel_size};
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -46,6 +46,10 @@ void for_each_phase(const ConvShape& s, Body body) {
   }
 }
 
+Direct::Spacing spacing_of(const ConvShape& s) {
+  return {s.output.h * s.output.w, s.stride.h * s.output.w, s.stride.w};
+}
+
 bool has_outputs(const Phase& phase) { return phase.h.outputs > 0 && phase.w.outputs > 0; }
 
 struct Transposed {
@@ -67,22 +71,28 @@ struct Transposed {
     Index most = 0;
     for_each_phase(shape, [&](const Phase& phase) {
       if (has_outputs(phase))
-        most = max(most, Direct::workspace_size(phase.shape, schedule, threads));
+        most = max(
+            most, Direct::spaced_workspace_size(phase.shape, schedule, spacing_of(shape), threads));
     });
     return most;
+  }
+
+  static Schedule schedule(const ConvShape& shape, Blocking blocking, int threads) {
+    ConvShape phase = shape;
+    phase.stride = {1, 1};
+    return Direct::schedule(phase, blocking, threads);
   }
 
   static void run(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
                   Threads threads) {
     const Index row = shape.output.w;
-    const Direct::Spacing spacing = {shape.output.h * row, shape.stride.h * row, shape.stride.w};
     for_each_phase(shape, [&](const Phase& phase) {
       if (!has_outputs(phase)) return;
       const Index first = phase.h.first_output * row + phase.w.first_output;
       ConvOperands own = resolved(operands, shape);
       own.packed += phase.packed_offset, own.output += first * own.strides.output;
       if (own.residual) own.residual += first * own.strides.residual;
-      Direct::run_spaced(phase.shape, schedule, own, spacing, threads);
+      Direct::run_spaced(phase.shape, schedule, own, spacing_of(shape), threads);
     });
   }
 };

@@ -45,6 +45,12 @@ class Winograd {
   }
   static Index columns(const ConvShape& shape) { return shape.out_channels; }
 
+  static Index block(Blocking blocking, Index, Index sharers) {
+    return blocking == Blocking::kSmall   ? 18
+           : blocking == Blocking::kLarge ? 48
+                                          : max(96, 12 * sharers);
+  }
+
   static void pack(const ConvShape& shape, Filters filters, Range outs, float* to, Index stride) {
     const Index channels = round_up(shape.in_channels, kLanes), across = parts_of(shape).w;
     for (Index at = 0, end = depth(shape), in = 0, index = 0; at < end; ++at) {

@@ -263,6 +263,14 @@ void bind_kernel_sets(nb::module_& module) {
   bind_batch_norm(sets);
   bind_recurrent(sets);
   sets.def_ro("isa", &KernelSet::isa)
+      .def(
+          "schedule",
+          [](const KernelSet& set, std::string_view kernel, const Geometry& geometry, int blocking,
+             int threads) {
+            const auto [block, shared] =
+                conv_kernel(set, kernel)->schedule(shape_of(geometry), Blocking(blocking), threads);
+            return std::pair(block, shared);
+          })
       .def("checksum", [](const KernelSet& set, Address data,
                           Index bytes) { return set.checksum(floats(data), bytes); })
       .def(

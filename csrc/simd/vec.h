@@ -49,47 +49,71 @@ TORCHPLAN_INLINE Vec load(const float* from) {
 }
 TORCHPLAN_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
-// load_first and store_first touch `count` <= kLanes floats and not a byte more. Other lanes
-// load as zero.
+// The first `count` lanes of a vector, or all if there are no more. Loads and stores touch not a
+// byte beyond them, and other lanes load as zero.
+class Lanes {
+ public:
 #if defined(__AVX512F__)
-TORCHPLAN_INLINE Vec load_first(const float* from, int count) {
-  return _mm512_maskz_loadu_ps((1u << count) - 1, from);
-}
-TORCHPLAN_INLINE void store_first(float* to, Vec value, int count) {
-  _mm512_mask_storeu_ps(to, (1u << count) - 1, value);
-}
-#else
-TORCHPLAN_INLINE Vec load_first(const float* from, int count) {
-#if defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
-  return _mm256_maskload_ps(from, (__m256i)(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < count));
-#else
-  Vec value = {};
-  TORCHPLAN_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count) value[lane] = from[lane];
+  TORCHPLAN_INLINE explicit Lanes(Index count) : mask_(count < kLanes ? (1u << count) - 1 : ~0u) {}
+  TORCHPLAN_INLINE Vec read(const float* from) const { return _mm512_maskz_loadu_ps(mask_, from); }
+  TORCHPLAN_INLINE void write(float* to, Vec value) const {
+    _mm512_mask_storeu_ps(to, mask_, value);
   }
-  return value;
-#endif
-}
-// AVX2 has a masked store too, but AMD processors run it in microcode.
-TORCHPLAN_INLINE void store_first(float* to, Vec value, int count) {
-  TORCHPLAN_UNROLL
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (lane < count) to[lane] = value[lane];
-  }
-}
-#endif
 
-// As above, where `count` may be a whole vector or more.
+ private:
+  __mmask16 mask_;
+#elif defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
+  TORCHPLAN_INLINE explicit Lanes(Index count) : count_(count < kLanes ? count : kLanes) {}
+  TORCHPLAN_INLINE Vec read(const float* from) const {
+    return _mm256_maskload_ps(from, (__m256i)(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < count_));
+  }
+  // There is a masked store too, but AMD processors run it in microcode.
+  TORCHPLAN_INLINE void write(float* to, Vec value) const {
+    if (__builtin_expect(count_ == kLanes, true)) return store(to, value);
+    __m128 rest = _mm256_castps256_ps128(value);
+    if (count_ & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(value, 1), to += 4;
+    if (count_ & 2) _mm_storeu_si64(to, (__m128i)rest), rest = _mm_movehl_ps(rest, rest), to += 2;
+    if (count_ & 1) *to = rest[0];
+  }
+
+ private:
+  int count_;
+#else
+  TORCHPLAN_INLINE explicit Lanes(Index count) : count_(count) {}
+  TORCHPLAN_INLINE Vec read(const float* from) const {
+    return count_ >= kLanes ? load(from) : read_some(from, count_);
+  }
+  TORCHPLAN_INLINE void write(float* to, Vec value) const {
+    count_ >= kLanes ? store(to, value) : write_some(to, value, count_);
+  }
+
+ private:
+  __attribute__((noinline, cold)) static Vec read_some(const float* from, Index count) {
+    Vec value = {};
+    for (Index lane = 0; lane < count; ++lane) value[lane] = from[lane];
+    return value;
+  }
+  __attribute__((noinline, cold)) static void write_some(float* to, Vec value, Index count) {
+    for (Index lane = 0; lane < count; ++lane) to[lane] = value[lane];
+  }
+
+  Index count_;
+#endif
+};
+
 TORCHPLAN_INLINE Vec load_up_to(const float* from, Index count) {
-  return count >= kLanes ? load(from) : load_first(from, int(count));
+  return count >= kLanes ? load(from) : Lanes(count).read(from);
 }
 TORCHPLAN_INLINE void store_up_to(float* to, Vec value, Index count) {
-  count >= kLanes ? store(to, value) : store_first(to, value, int(count));
+  count >= kLanes ? store(to, value) : Lanes(count).write(to, value);
 }
 
 // These give `x` when it is NaN. With a constant bound, GCC would compare and blend.
-#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(TORCHPLAN_WIDE)
+#if defined(__AVX512F__)
+constexpr __mmask16 kAllLanes = 0xffff;  // GCC 12 warns about the forms with no mask
+TORCHPLAN_INLINE Vec at_least(Vec x, Vec low) { return _mm512_maskz_max_ps(kAllLanes, low, x); }
+TORCHPLAN_INLINE Vec at_most(Vec x, Vec high) { return _mm512_maskz_min_ps(kAllLanes, high, x); }
+#elif defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
 TORCHPLAN_INLINE Vec at_least(Vec x, Vec low) { return _mm256_max_ps(low, x); }
 TORCHPLAN_INLINE Vec at_most(Vec x, Vec high) { return _mm256_min_ps(high, x); }
 #else
@@ -122,6 +146,8 @@ struct Strided {
     return current;
   }
 };
+template <class Float>
+Strided(Float*, Index) -> Strided<Float>;
 
 // Every other run of `Run` lanes from a, then from b, in turn. `Skip` is 0 or Run.
 template <int Run, int Skip, int... Lane>

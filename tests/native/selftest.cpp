@@ -3,6 +3,7 @@
 // To add a kernel, write a function that draws one problem and returns its error, and list it in
 // kCases.
 #include <cstdio>
+#include <deque>
 
 #include "draws.h"
 #include "slices.h"
@@ -44,6 +45,11 @@ Exact convolved(const ConvShape& s, const Exact& image, const Filters& filters, 
   return sums;
 }
 
+Schedule any_schedule(const ConvKernel& kernel, const ConvShape& s, int threads) {
+  if (between(0, 3)) return {one_of({1, 5, 6, 18, 48, 200}), coin()};
+  return kernel.schedule(s, Blocking(between(0, 2)), threads);
+}
+
 Exact sums_of_rows(const ConvShape& s, const Exact& image) {
   Exact sums(image.size() / s.output.w);
   for (Index at = 0; at < Index(image.size()); ++at) {
@@ -56,14 +62,14 @@ double conv_error(const ConvKernel& kernel, const ConvShape& s, int abilities) {
   const Index ins = s.in_channels / s.groups, outs = s.out_channels / s.groups;
   const Index taps = area(s.filter), pixels = s.batch * area(s.input);
   const Index results = s.batch * area(s.output) * s.out_channels;
-  const Schedule schedule = {one_of({1, 5, 6, 18, 48, 200}), coin()};
   const Threads threads = any_threads();
+  const Schedule schedule = any_schedule(kernel, s, threads.count);
 
   Buffer weights = Buffer::noise(s.out_channels * ins * taps, 1 / std::sqrt(ins * taps));
   Filters filters = {weights.data(), ins * taps, taps, s.filter.w, 1};
   if (abilities & kTransposes) filters.out_stride = taps, filters.in_stride = outs * taps;
   Buffer packed(kernel.packed_size(s)), residual = Buffer::noise(results);
-  Buffer workspace(kernel.workspace_size(s, schedule, threads.count));
+  Buffer workspace(kernel.workspace_size(s, schedule, threads.count) + one_of({0, 0, 9999}));
   kernel.pack(s, filters, packed.data(), threads);
 
   Buffer input = Buffer::noise(pixels * s.in_channels);
@@ -97,6 +103,7 @@ double conv_error(const ConvKernel& kernel, const ConvShape& s, int abilities) {
   operands.epilogue = epilogue.view();
   if (operands.residual) operands.residual = added.data();
   operands.output = output.data(), operands.workspace = workspace.data();
+  operands.workspace_room = coin() ? workspace.size() : 0;
   operands.strides = {from.stride(), added.stride(), output.stride()};
   operands.row_sums = abilities & kSumsRows && coin() ? row_sums.data() : nullptr;
   kernel.run(s, schedule, operands, threads);
@@ -135,6 +142,142 @@ double direct_1x1(const KernelSet& set) {
   ConvShape s = any_shape(between(1, 3), any_channels(), any_channels());
   s.filter = s.stride = {1, 1}, s.padding = {0, 0};
   return conv_error(*set.direct, with_sizes(s), kWritesNchw | kGathers);
+}
+
+// Groups that share a vector.
+double direct_narrow(const KernelSet& set) {
+  const Index width = one_of({2, 4, 8, 16});
+  ConvShape s = any_shape(between(2, 19), width, width);
+  if (coin()) return conv_error(*set.direct, with_sizes(s), kWritesNchw);
+  s.dilation = {1, 1};
+  s = with_sizes(s);
+  std::swap(s.input, s.output);
+  return conv_error(*set.transposed, s, kTransposes);
+}
+
+// Panels of filters that are too large for one pass.
+double direct_deep(const KernelSet& set) {
+  ConvShape s = any_shape(1, 0, between(9, 70));
+  s.batch = 1, s.filter = coin() ? Extent{1, 1} : extent(1, 3), s.stride = s.dilation = {1, 1},
+  s.padding = extent(0, 1);
+  s.in_channels = caches().second / (between(20, 60) * area(s.filter));
+  s.output = {between(1, 3), between(1, 10)};
+  s.input = {s.output.h + s.filter.h - 1, s.output.w + s.filter.w - 1 - between(0, s.filter.w - 1)};
+  return conv_error(*set.direct, s, kWritesNchw);
+}
+
+// The filters that have kernels of their own, on more channels than those take at once.
+double depthwise_unrolled(const KernelSet& set) {
+  ConvShape s = any_shape(coin() ? any_channels() : between(250, 300), 1, 1);
+  const Index taps = one_of({3, 5, 7});
+  s.filter = {taps, taps}, s.stride = extent(1, 2), s.padding = extent(0, taps / 2),
+  s.dilation = {1, 1};
+  return conv_error(*set.depthwise, with_sizes(s), kSumsRows);
+}
+
+// One convolution among several in a row, with all that it reads but its input.
+struct AnyStage {
+  AnyStage(const ConvKernel& kernel, const ConvShape& s)
+      : pixels(s.batch * area(s.output)),
+        packed(kernel.packed_size(s)),
+        epilogue(s.out_channels),
+        residual(Buffer::noise(pixels * s.out_channels), s.out_channels),
+        output(pixels * s.out_channels) {
+    const Index ins = s.in_channels / s.groups, taps = area(s.filter);
+    Buffer weights = Buffer::noise(s.out_channels * ins * taps, 1 / std::sqrt(ins * taps));
+    kernel.pack(s, {weights.data(), ins * taps, taps, s.filter.w, 1}, packed.data(), {nullptr, 1});
+    stage = {&kernel, s, any_schedule(kernel, s, 1), {}};
+    stage.operands = {nullptr,         true,
+                      nullptr,         packed.data(),
+                      epilogue.view(), coin() ? residual.data() : nullptr,
+                      output.data(),   true,
+                      nullptr};
+    stage.operands.strides.residual = residual.stride();
+  }
+
+  Index pixels;
+  Buffer packed;
+  AnyStep epilogue;
+  Slice residual;
+  Buffer output;
+  ConvStage stage;
+};
+
+// A shape that reads `input`: 1x1, depthwise, or anything.
+ConvShape any_shape_on(Index batch, Index channels, Extent input, bool depthwise) {
+  for (;;) {
+    ConvShape s = depthwise ? any_shape(channels, 1, 1) : any_shape(1, channels, any_channels());
+    s.batch = batch, s.input = input;
+    if (const Index taps = depthwise ? one_of({3, 5}) : 1; between(0, 3)) {
+      s.filter = {taps, taps}, s.padding = {taps / 2, taps / 2}, s.dilation = {1, 1},
+      s.stride = extent(1, depthwise ? 2 : 1);
+    }
+    bool fits = true;
+    for (Index Extent::* axis : {&Extent::h, &Extent::w}) {
+      const Index room =
+          input.*axis + 2 * s.padding.*axis - s.dilation.*axis * (s.filter.*axis - 1);
+      s.output.*axis = (room - 1) / s.stride.*axis + 1, fits &= room > 0;
+    }
+    if (fits) return s;
+  }
+}
+
+// It must give the bits of its stages in turn.
+double banded(const KernelSet& set) {
+  const Index batch = between(1, 3), count = between(2, 3);
+  Index channels = any_channels();
+  Extent size = {between(1, 30), between(1, 70)};
+  Slice input(Buffer::noise(batch * area(size) * channels), channels);
+  std::deque<AnyStage> all;
+  std::vector<ConvStage> stages;
+  Buffer sums(0);
+  for (Index at = 0; at < count; ++at) {
+    const bool depthwise = coin();
+    const ConvShape s = any_shape_on(batch, channels, size, depthwise);
+    ConvStage stage = all.emplace_back(depthwise ? *set.depthwise : *set.direct, s).stage;
+    stage.operands.input = at ? all[at - 1].output.data() : input.data();
+    stage.operands.strides.input = at ? 0 : input.stride();
+    sums = Buffer(depthwise * batch * s.output.h * s.out_channels);
+    if (depthwise && at == count - 1) stage.operands.row_sums = sums.data();
+    Buffer workspace(stage.kernel->workspace_size(s, stage.schedule, 1));
+    stage.operands.workspace = workspace.data();
+    stage.kernel->run(s, stage.schedule, stage.operands, {nullptr, 1});
+    stage.operands.output = stage.operands.workspace = nullptr;
+    if (at) stage.operands.input = nullptr;
+    stages.push_back(stage), channels = s.out_channels, size = s.output;
+  }
+  Slice output(Buffer(all.back().output.size()), channels);
+  Buffer banded_sums(sums.size());
+  ConvOperands& last = stages.back().operands;
+  last.output = output.data(), last.strides.output = output.stride();
+  if (last.row_sums) last.row_sums = banded_sums.data();
+  const Threads threads = any_threads();
+  Buffer workspace(set.banded->workspace_size(stages.data(), count, threads.count));
+  set.banded->run(stages.data(), count, workspace.data(), threads);
+  const auto exact = [](Buffer& values) {
+    return Exact(values.data(), values.data() + values.size());
+  };
+  if (!workspace.intact()) return kInfinity;
+  return error_of(output.dense(), exact(all.back().output)) + error_of(banded_sums, exact(sums));
+}
+
+// The smooth gates far from zero, where torch gives exactly these.
+double gates(const KernelSet& set) {
+  const float far = float(between(200, 9999)) * std::pow(10.0f, between(0, 34));
+  const float inputs[] = {-kInfinity, -far, far, kInfinity, kNaN};
+  const float sigmoids[] = {0, 0, 1, 1, kNaN}, silus[] = {kNaN, 0, far, kInfinity, kNaN};
+  const Activation kind = coin()   ? Activation::kSilu
+                          : coin() ? Activation::kSigmoid
+                                   : Activation::kHardsigmoid;
+  const std::vector<float> ones(1 + kPointwiseSlack, 1), zeros(1 + kPointwiseSlack);
+  const Source source = {inputs, 1};
+  const Pointwise step = {ones.data(), zeros.data(), kind, 0, 0};
+  float results[5];
+  set.gather({&source, 1, &step}, nullptr, results, 5, {nullptr, 1});
+  const auto same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  return std::equal(results, results + 5, kind == Activation::kSilu ? silus : sigmoids, same)
+             ? 0
+             : kInfinity;
 }
 
 double depthwise(const KernelSet& set) {
@@ -367,7 +510,12 @@ const Case kCases[] = {
     {"lstm", lstm, 1e-5},
     {"direct", direct, 1e-5},
     {"direct 1x1", direct_1x1, 1e-5},
+    {"direct narrow groups", direct_narrow, 1e-5},
+    {"direct deep", direct_deep, 1e-5},
     {"depthwise", depthwise, 1e-5},
+    {"depthwise unrolled", depthwise_unrolled, 1e-5},
+    {"banded", banded, 0},
+    {"gates", gates, 0},
     {"transposed", transposed_conv, 1e-5},
     {"pool", pool, 1e-6},
     {"gather", gather, 1e-6},

@@ -35,6 +35,14 @@ class Schedule(NamedTuple):
     shared: bool
 
 
+class Blocking(enum.Enum):
+    """csrc/core.h's Blocking: a kind of schedule, which a kernel fits to the machine."""
+
+    SMALL = 0
+    LARGE = 1
+    SHARED = 2
+
+
 class Filters(enum.Flag):
     """How a kernel reads the weight."""
 
@@ -64,12 +72,15 @@ class NativeConv:
         self,
         kernel: str,
         geometry: Geometry,
-        schedule: Schedule,
+        schedule: Schedule | Blocking,
         layout: Layout = "contiguous",
         filters: Filters = Filters.AS_THEY_ARE,
         kernels: Any = None,
     ) -> None:
         self.kernels = kernels or extension.kernels
+        if isinstance(schedule, Blocking):
+            threads = get_num_threads()
+            schedule = Schedule(*self.kernels.schedule(kernel, geometry, schedule.value, threads))
         self.core = extension.core.Conv(self.kernels, kernel, geometry, *schedule)
         self.kernel, self.geometry, self.schedule, self.filters = (
             kernel,

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from torchplan.candidate import needs
 from torchplan.candidates.conv.native import NativeCandidate, mirrored
 from torchplan.candidates.conv.problem import ConvProblem
-from torchplan.native.conv import Filters, Geometry, NativeConv, Schedule
+from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
 from torchplan.problem import Layout
 
-_SCHEDULE = Schedule(1, shared=False)  # which these kernels ignore
+_BLOCKING = Blocking.LARGE  # which these kernels ignore
 
 
 class Depthwise(NativeCandidate):
@@ -22,13 +22,13 @@ class Depthwise(NativeCandidate):
 
     def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
         if not problem.scatters:
-            return NativeConv("depthwise", geometry, _SCHEDULE, layout)
+            return NativeConv("depthwise", geometry, _BLOCKING, layout)
         if geometry.stride == (1, 1):
-            return NativeConv("depthwise", mirrored(geometry), _SCHEDULE, layout, Filters.REVERSED)
-        return NativeConv("depthwise_transposed", geometry, _SCHEDULE, layout)
+            return NativeConv("depthwise", mirrored(geometry), _BLOCKING, layout, Filters.REVERSED)
+        return NativeConv("depthwise_transposed", geometry, _BLOCKING, layout)
 
     def gradient(self, problem: ConvProblem, geometry: Geometry) -> tuple[str, Schedule]:
-        return "depthwise", _SCHEDULE
+        return "depthwise", Schedule(1, shared=False)
 
 
 CANDIDATES = [Depthwise()]

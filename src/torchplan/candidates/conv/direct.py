@@ -1,6 +1,5 @@
 """Our GEMM microkernel straight on the pixels, for filters of any shape."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,11 +10,9 @@ from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import ConvCandidate, ConvProblem, needs_ones
-from torchplan.native.conv import Filters, Geometry, NativeConv, Schedule
+from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
 from torchplan.problem import Layout
 
-_INPUT_BYTES = 256 << 10  # a block of pixels should stay in the second-level cache
-_POINTERS = 1 << 15  # and so should the table that lists them
 _GRADIENT_PIXELS = 128
 _FEW_OUTPUTS = 4
 
@@ -23,7 +20,7 @@ _FEW_OUTPUTS = 4
 class Direct(NativeCandidate):
     def __init__(self, variant: str, shared: bool) -> None:
         self.name = f"direct.{variant}"
-        self._shared = shared
+        self._blocking = Blocking.SHARED if shared else Blocking.LARGE
         self.directions = self.directions[:2] if shared else self.directions
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
@@ -37,13 +34,9 @@ class Direct(NativeCandidate):
         return "its vectors run along a group's output channels" if outputs < 2 else ""
 
     def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
-        taps = math.prod(geometry.filter)
-        reach = 1 if problem.scatters else min(math.prod(geometry.stride), taps)
-        block = min(max(_INPUT_BYTES // (4 * geometry.in_channels * reach), 54), 216)
-        schedule = Schedule(max(min(block, _POINTERS // taps), 1), self._shared)
         if problem.scatters:
-            return NativeConv("transposed", geometry, schedule, layout, Filters.EXCHANGED)
-        return NativeConv("direct", geometry, schedule, layout)
+            return NativeConv("transposed", geometry, self._blocking, layout, Filters.EXCHANGED)
+        return NativeConv("direct", geometry, self._blocking, layout)
 
     def gradient(self, problem: ConvProblem, geometry: Geometry) -> tuple[str, Schedule]:
         return "direct", Schedule(_GRADIENT_PIXELS, shared=False)

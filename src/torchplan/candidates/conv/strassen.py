@@ -6,18 +6,15 @@ rounding errors would follow the size of the next.
 
 from collections.abc import Iterator
 
-import torch
-
 from torchplan.candidate import needs
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import ConvProblem, needs_ones
-from torchplan.native.conv import Geometry, NativeConv, Schedule
+from torchplan.native.conv import Blocking, Geometry, NativeConv
 from torchplan.problem import Layout
 from torchplan.units import format_option, format_shape
 
 _UNIT = 32  # channels
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 48
-_INPUT_BYTES = 256 << 10  # of the transformed inputs, which should stay in the second-level cache
 
 
 class Strassen(NativeCandidate):
@@ -44,12 +41,8 @@ class Strassen(NativeCandidate):
         return "on so few pixels, its larger weights cost too much" if few else ""
 
     def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
-        pairs = _INPUT_BYTES // (14 * geometry.in_channels)
-        if self._shared:
-            block = min(max(2 * torch.get_num_threads() * pairs, 54), 108)
-        else:
-            block = min(max(pairs, 24), 54)
-        return NativeConv("strassen", geometry, Schedule(block, self._shared), layout)
+        blocking = Blocking.SHARED if self._shared else Blocking.LARGE
+        return NativeConv("strassen", geometry, blocking, layout)
 
 
 CANDIDATES = [Strassen("pixels", shared=False), Strassen("channels", shared=True)]

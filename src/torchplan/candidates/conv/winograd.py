@@ -1,34 +1,22 @@
 """Our Winograd kernels: F(2,3), F(4,3) and F(6,3) do 2.25, 4 and 5.06 times fewer products."""
 
-import math
 from collections.abc import Iterator
-
-import torch
 
 from torchplan.candidate import needs
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of, mirrored
 from torchplan.candidates.conv.problem import ConvProblem, needs_ones
-from torchplan.native.conv import Filters, Geometry, NativeConv, Schedule
-from torchplan.problem import Direction, Layout, Shape
+from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
+from torchplan.problem import Direction, Layout
 from torchplan.units import format_option, format_shape
 
-_INPUT_BYTES = 3 << 20  # the most that transformed inputs may take, for each thread
+_GRADIENT_BYTES = 3 << 20  # the most that a gradient's transformed tiles may take, for each thread
 _SHARED_GRADIENT_BYTES = 8 << 20  # and for all, where the order of sums must not depend on them
+_GRADIENT_TILES = {Blocking.LARGE: 64, Blocking.SMALL: 24, Blocking.SHARED: 128}
 _MOST_TAPS = 15
 _FEWEST_TILES = 9
 _STEM_CHANNELS = 32
 
-# Small blocks keep the transformed inputs in a core's own cache. Large ones pass over the filters
-# less often. Sharing a block reads the filters once in all, which wins on small, deep images.
-_SCHEDULES = {
-    "large": Schedule(48, shared=False),
-    "small": Schedule(18, shared=False),
-    "shared": Schedule(96, shared=True),
-}
-
-
-def _parts(taps: Shape) -> int:
-    return math.prod(-(-count // 3) for count in taps[-2:])
+_SCHEDULES = {"large": Blocking.LARGE, "small": Blocking.SMALL, "shared": Blocking.SHARED}
 
 
 def count_tiles(geometry: Geometry, side: int) -> int:
@@ -36,17 +24,10 @@ def count_tiles(geometry: Geometry, side: int) -> int:
     return geometry.batch * -(-geometry.output[0] // height) * -(-geometry.output[1] // side)
 
 
-def _fitted(schedule: Schedule, tile_bytes: int) -> Schedule:
-    """With tiles for every thread, but within the room for transformed inputs."""
-    threads = torch.get_num_threads() if schedule.shared else 1
-    block = min(max(schedule.block, 12 * threads), threads * _INPUT_BYTES // tile_bytes)
-    return schedule._replace(block=max(block, 1))
-
-
 class Winograd(NativeCandidate):
     def __init__(self, tile: int, schedule: str) -> None:
         self.name = f"winograd.f{tile}.{schedule}"
-        self._tile, self._schedule = tile, _SCHEDULES[schedule]
+        self._tile, self._blocking = tile, _SCHEDULES[schedule]
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         yield from super().refusals(problem)
@@ -69,19 +50,19 @@ class Winograd(NativeCandidate):
         return f"winograd{self._tile}" + "_row" * (geometry.filter[0] == 1)
 
     def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
-        points = (self._tile + 2) ** (1 if geometry.filter[0] == 1 else 2)
-        tile_bytes = 4 * points * (geometry.in_channels + 16) * _parts(geometry.filter)
-        kernel, schedule = self._kernel(geometry), _fitted(self._schedule, tile_bytes)
+        kernel = self._kernel(geometry)
         if problem.scatters:
             filters = Filters.REVERSED | Filters.EXCHANGED
-            return NativeConv(kernel, mirrored(geometry), schedule, layout, filters)
-        return NativeConv(kernel, geometry, schedule, layout)
+            return NativeConv(kernel, mirrored(geometry), self._blocking, layout, filters)
+        return NativeConv(kernel, geometry, self._blocking, layout)
 
     def gradient(self, problem: ConvProblem, geometry: Geometry) -> tuple[str, Schedule]:
-        block, shared = self._schedule
+        shared = self._blocking is Blocking.SHARED
         channels = geometry.in_channels + geometry.out_channels + 32
-        room = (_SHARED_GRADIENT_BYTES if shared else _INPUT_BYTES) // (4 * (self._tile + 2) ** 2)
-        block = min(math.ceil(block * 4 / 3), room // channels)
+        room = (_SHARED_GRADIENT_BYTES if shared else _GRADIENT_BYTES) // (
+            4 * (self._tile + 2) ** 2
+        )
+        block = min(_GRADIENT_TILES[self._blocking], room // channels)
         return self._kernel(geometry), Schedule(max(block, 1), shared)
 
 
@@ -101,19 +82,18 @@ class InParts(Winograd):
 
 
 class _Special(NativeCandidate):
-    """A kernel for one kind of 2-D filter. Its tiles have `points` and `side` outputs on a side."""
+    """A kernel for one kind of 2-D filter. Its tiles have `side` outputs on a side."""
 
     ops = ("conv2d",)
     directions: tuple[Direction, ...] = ("forward",)
     variant: str
     kernel: str
-    points: int
     side: int
     taps: range
     stride: int
 
     def __init__(self, schedule: str) -> None:
-        self.name, self._schedule = f"winograd.{self.variant}.{schedule}", _SCHEDULES[schedule]
+        self.name, self._blocking = f"winograd.{self.variant}.{schedule}", _SCHEDULES[schedule]
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         yield from super().refusals(problem)
@@ -128,27 +108,19 @@ class _Special(NativeCandidate):
         return "on so small an image, the time would go to reading its filters" if few else ""
 
     def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
-        schedule = _fitted(self._schedule, 4 * self.points * (geometry.in_channels + 16))
-        return NativeConv(self.kernel, geometry, schedule, layout)
+        return NativeConv(self.kernel, geometry, self._blocking, layout)
 
 
 class FiveTaps(_Special):
     """F(4,5): 4 products for each output, not 25."""
 
-    variant, kernel, points, side, taps, stride = "five", "winograd_five", 64, 4, range(4, 6), 1
+    variant, kernel, side, taps, stride = "five", "winograd_five", 4, range(4, 6), 1
 
 
 class Strided(_Special):
     """3x3 at stride 2: 5.06 products for each output, not 9."""
 
-    variant, kernel, points, side, taps, stride = (
-        "strided",
-        "winograd_strided",
-        81,
-        4,
-        range(3, 4),
-        2,
-    )
+    variant, kernel, side, taps, stride = "strided", "winograd_strided", 4, range(3, 4), 2
 
 
 class Stem(_Special):
@@ -159,7 +131,7 @@ class Stem(_Special):
     def __init__(self, side: int) -> None:
         super().__init__("small")
         self.name, self.kernel = f"winograd.stem.f{side}", f"winograd{side}_stem"
-        self.points, self.side = (side + 3) ** 2, side
+        self.side = side
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         yield from super().refusals(problem)

@@ -8,12 +8,11 @@ from torch import Tensor
 from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.linear.problem import LinearProblem, PackingCandidate
-from torchplan.native.conv import Filters, Geometry, NativeConv, Schedule
+from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
 from torchplan.native.gradient import NativeGradient
 from torchplan.native.pointwise import new_step
 from torchplan.problem import DIRECTIONS, Layout
 
-_INPUT_BYTES = 256 << 10  # a block of rows should stay in the second-level cache
 _GRADIENT_ROWS = 128
 
 
@@ -37,9 +36,9 @@ class Gemm(PackingCandidate):
         geometry = Geometry(1, inputs, outputs, 1, line, line, one, one, (0, 0), one)
         if problem.direction == "grad_weight":
             return NativeGradient("direct", geometry, Schedule(_GRADIENT_ROWS, False), "contiguous")
-        schedule = Schedule(min(max(_INPUT_BYTES // (4 * inputs), 54), 216), self._shared)
+        blocking = Blocking.SHARED if self._shared else Blocking.LARGE
         filters = Filters.EXCHANGED if problem.direction == "grad_input" else Filters.AS_THEY_ARE
-        return NativeConv("direct", geometry, schedule, "channels_last", filters)
+        return NativeConv("direct", geometry, blocking, "channels_last", filters)
 
     def workspace(self, problem: LinearProblem) -> int:
         return self._bind(problem).workspace_bytes()
