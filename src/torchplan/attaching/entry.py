@@ -109,21 +109,24 @@ class Entry:
         if not pristine and (role.routing or role.opens_region) and (name := unroutable()):
             router.layer.step_back_for(f"a patch to torch.nn.functional.{name}")
             return (wrap(self.original()) if wrap else self.original())(*args, **kwargs)
+        if role.captures and self.name == "forward" and not (wrap or is_grad_enabled()):
+            router.graphs = router.graphs or Graphs()
+            return router.graphs.call(router, module, args, kwargs, self._by_layer)
+        return self._by_layer(module, args, kwargs, wrap, pristine)
+
+    def _by_layer(
+        self, module: nn.Module, args: Any, kwargs: Any, wrap: Any = None, pristine: bool = False
+    ) -> Any:
+        router, role = self.router, self.router.role
         if role.opens_region and router.may_open_region(module):
-            return in_new_region(role.fusing, functools.partial(self._run, wrap=wrap), args, kwargs)
+            inside = functools.partial(self._by_layer, module, wrap=wrap)
+            return in_new_region(role.fusing, inside, args, kwargs)
         if wrap is not None:
             method = wrap(self.original())
             if role.routing:
                 return scope.in_scope(router, method, args, kwargs)
             return method(*args, **kwargs)
-        if role.captures and self.name == "forward" and not is_grad_enabled():
-            router.graphs = router.graphs or Graphs()
-            return router.graphs.call(router, module, args, kwargs, self._by_layer)
-        return self._by_layer(module, args, kwargs, pristine)
-
-    def _by_layer(self, module: nn.Module, args: Any, kwargs: Any, pristine: bool = False) -> Any:
-        router = self.router
-        if not router.role.routing:
+        if not role.routing:
             return self._call_stock(args, kwargs)
         usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward
         kind = type(args[0]) if usual and pristine else None

@@ -13,7 +13,7 @@ import logging
 import threading
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -57,12 +57,13 @@ class CaptureError(Exception):
 
 class Trace(NamedTuple):
     graph: Graph  # each node has its Facts
+    weights: list[int]  # which of the tree's the first placeholders stand for
     reads: tree.Reads
     # Whether the graph holds for {"module": ..., "args": ..., "kwargs": ...}, if the tree's
     # description for `reads` is as it was.
     accepts: Callable[[dict[str, Any]], bool]
     # Takes what runs the graph. Gives a function of the module, args and kwargs, which loads the
-    # graph's inputs, runs it, and does what forward would have done to Python objects.
+    # graph's other inputs, runs it, and does what forward would have done to Python objects.
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     compared: list[Any]  # by their addresses, which must not be used again
 
@@ -84,9 +85,9 @@ def new_key() -> str:
 def trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
     try:
         return _trace(modules, key, args, kwargs)
-    except CaptureError:
-        raise
     except Exception as error:
+        if isinstance(ours := getattr(error, "inner_exception", error), CaptureError):
+            raise ours from None
         _log.debug("A capture failed.", exc_info=True)
         raise CaptureError(_reason(error)) from None
 
@@ -94,32 +95,46 @@ def trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
 def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
     from torch._dynamo import convert_frame
 
-    twins, weights = modules.stock_copy()
+    twins, blanks = modules.stock_copy()
+    weights = {id(blank): number for number, blank in enumerate(blanks)}
     names = {id(twin): name for name, twin in twins.items()}
-    scope: dict[str, Any] = {
-        "__name__": __name__,
-        "__builtins__": vars(builtins),
-    }  # Dynamo adds more
-    root = FunctionType(_forward.__code__.replace(co_name=key), scope)
+    arguments = {"module": twins[""], "args": args, "kwargs": kwargs}
+    scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(builtins)}  # it adds more
+    code, compiled = _forward.__code__.replace(co_name=key), []
+
+    def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
+        """Takes the weights out of the graph, so that the code that calls it does not load them."""
+        given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        found = {node: weights[id(it)] for node, it in given if id(it) in weights}
+        compiled.append((module.meta["backend_id"], _plain_graph(module.graph, found, names), found))
+        for node in found:
+            for user in [*node.users]:
+                user.args, user.kwargs = (), {}
+            module.graph.erase_node(node)
+        return lambda *_: None
+
     with _dynamo(names):
-        output = convert_frame.fullgraph_capture(root, (twins[""], args, kwargs))
-        frame, backend = output.graph_capture_output, output.backend_input
-        if backend is None:
+        output = convert_frame.compile_frame(
+            code, scope, arguments, vars(builtins), (), backend, True, set()
+        )
+        if not compiled:
             raise CaptureError("it makes no torch call")
-        graph = _plain_graph(backend.graph_module.graph, backend.example_inputs, weights, names)
-        arguments = {"module": twins[""], "args": args, "kwargs": kwargs}
-        reads, compared = _take_over_guards(frame.output_graph.guards, arguments, scope, names)
-        manager = frame.build_guards(root.__code__).guard_manager
-    code, name = frame.bytecode, backend.backend_id
-    scope.pop(name)
-    return Trace(
-        graph, reads, manager.check, lambda run: FunctionType(code, scope | {name: run}), compared
-    )
+        guards = output.tracer_output.output_graph.guards
+        reads, compared = _take_over_guards(guards, arguments, scope, names)
+        accepts = output.build_guards(code).guard_manager.check
+    (name, graph, found), code = compiled.pop(), output.bytecode
+    del scope[name]
+
+    def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
+        return FunctionType(code, scope | {name: run})
+
+    return Trace(graph, [*found.values()], reads, accepts, wrap, compared)
 
 
 @contextlib.contextmanager
 def _dynamo(names: dict[int, str]) -> Iterator[None]:
     from torch._dynamo import config, convert_frame, utils, variables
+    from torch._guards import CompileContext, compile_context
 
     call_method = variables.UserMethodVariable.call_function
 
@@ -135,6 +150,7 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
 
     with (
         convert_frame.compile_lock,
+        compile_context(CompileContext(convert_frame.get_compile_id({}))),
         utils.get_metrics_context(),
         utils.dynamo_timed("torchplan"),
         config.patch({name: it for name, it in _CONFIG.items() if hasattr(config, name)}),
@@ -159,17 +175,12 @@ def _reason(error: Exception) -> str:
     return text[:1].lower() + text[1:120] + "".join(places[-1:])
 
 
-def _plain_graph(
-    traced: Graph, inputs: list[Any], weights: list[Tensor], names: dict[int, str]
-) -> Graph:
+def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]) -> Graph:
     """A copy with facts in the place of fake tensors, and nothing else of Dynamo's."""
     graph, copies = Graph(), dict[Node, Node]()
-    known = {*map(id, weights)}
-    given = zip(traced.find_nodes(op="placeholder"), inputs, strict=True)
-    weight_nodes = {node for node, value in given if id(value) in known}
     tensors = (it for node in traced.nodes for it in _tensors(node.meta.get("example_value")))
     written = {_storage(it) for it in tensors if it.is_inference() or it._version}
-    for node in traced.nodes:
+    for node in sorted(traced.nodes, key=lambda it: it not in weights):
         if node.target is torch._C._log_api_usage_once:
             continue
         _check(node)
@@ -178,7 +189,7 @@ def _plain_graph(
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         layer = ["", *(names[key] for key in stack if key in names)][-1]
         facts = _facts(node.meta.get("example_value"), written)
-        copy.meta["facts"] = facts._replace(layer=layer, weight=node in weight_nodes)
+        copy.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
     return graph
 
 

@@ -1,5 +1,6 @@
 """Graphs: the captures of one module, and which of them a call may run."""
 
+import functools
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +15,7 @@ from torchplan.native import private
 from torchplan.runtime import gate
 from torchplan.runtime.executable import Layers, executable
 from torchplan.runtime.router import Router
-from torchplan.runtime.standins import Held, as_stock_sees, settle
+from torchplan.runtime.standins import Held, as_stock_sees, current_region, in_new_region, settle
 from torchplan.trees import tensors_in
 
 MOST_CAPTURES = 6  # of one module, with those that fail
@@ -30,7 +31,8 @@ class _Look(NamedTuple):
 
     guard: Any
     roles: list[Any]  # a new plan gives each router a new one
-    function: Function | None
+    run: Callable[..., Any] | None = None  # the graph, on its weights and its other inputs
+    function: Function | None = None  # what stands for the forward method
 
 
 class _Refusal(NamedTuple):
@@ -58,11 +60,11 @@ class _Capture:
     def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
         guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
         if tree.obstacle() or tree.describe(self.trace.reads) != self._description:
-            return _Look(guard, roles, None)
-        if last and last.function and [*map(id, roles)] == [*map(id, last.roles)]:
-            return _Look(guard, roles, last.function)
-        run = executable(self.trace.graph, Layers(tree.modules, tree.routers))
-        return _Look(guard, roles, self.trace.wrap(run))
+            return _Look(guard, roles)
+        run = last.run if last and [*map(id, roles)] == [*map(id, last.roles)] else None
+        run = run or executable(self.trace.graph, Layers(tree.modules, tree.routers))
+        weights = map([*tree.weights().values()].__getitem__, self.trace.weights)
+        return _Look(guard, roles, run, self.trace.wrap(functools.partial(run, *weights)))
 
 
 class Graphs:
@@ -91,8 +93,12 @@ class Graphs:
             function, reason = self._find(module, args, kwargs)
         if layer.observer:
             layer.observer.entered(layer, reason)
-        if function or attempts == self._attempts:
-            return (function or by_layer)(module, args, kwargs)
+        if function and current_region():
+            return function(module, args, kwargs)
+        if function:
+            return in_new_region(True, functools.partial(function, module), args, kwargs)
+        if attempts == self._attempts:
+            return by_layer(module, args, kwargs)
         # A capture has just failed. If the call raises, it was at fault. If it changes the module,
         # as a first call that fills a cache does, the next may take a path that can be captured.
         before = Tree(module).guard(None)

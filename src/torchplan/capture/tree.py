@@ -46,7 +46,8 @@ class Tree:
         router = self.routers.get(name)
         return vars(router.stock_twin() if router else self.modules[name])
 
-    def _weights(self) -> dict[int, Tensor]:
+    def weights(self) -> dict[int, Tensor]:
+        """By their ids."""
         tables = (vars(it)[table] for it in self.modules.values() for table in WEIGHT_TABLES)
         return {id(it): it for table in tables for it in table.values() if it is not None}
 
@@ -63,7 +64,7 @@ class Tree:
             own = self._state(name).get("forward")
             if own is not None and not is_method_of(module, own):
                 return f"other code has replaced the forward method of {where}"
-        usual = all(map(_is_usual, self._weights().values()))
+        usual = all(map(_is_usual, self.weights().values()))
         return "" if usual else "weights that are not plain tensors on the CPU"
 
     def guard(self, reads: Reads | None) -> Any:
@@ -86,13 +87,13 @@ class Tree:
                 guard.entries(table, table, None)
             if name and name in self.routers:
                 guard.entries(vars(self.routers[name]), vars(self.routers[name]), ["role"])
-        for weight in filter(_is_usual, self._weights().values()):
+        for weight in filter(_is_usual, self.weights().values()):
             guard.tensor(weight, False)
         return guard
 
     def describe(self, reads: Reads) -> list[Any]:
         """Equal for trees that a graph cannot tell apart. The values of weights play no part."""
-        weights, kinds = self._weights(), dict.fromkeys(map(type, self.modules.values()))
+        weights, kinds = self.weights(), dict.fromkeys(map(type, self.modules.values()))
         numbers = {key: at for at, key in enumerate([*map(id, self.modules.values()), *weights])}
         facts: list[Any] = [[*self.modules], *map(_methods_of, kinds)]
         facts += [
@@ -112,7 +113,7 @@ class Tree:
         A tracer that saw the real weights would keep references to them.
         """
         with torch.inference_mode(False):
-            weights = {key: _blank_like(weight) for key, weight in self._weights().items()}
+            weights = {key: _blank_like(weight) for key, weight in self.weights().items()}
         twins = {name: object.__new__(type(it)) for name, it in self.modules.items()}
         copies: defaultdict[int, Any] = defaultdict(lambda: None, weights)
         copies.update((id(self.modules[name]), twin) for name, twin in twins.items())

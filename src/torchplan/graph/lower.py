@@ -172,7 +172,9 @@ class _Lowering:
 
     def _emit(self, instruction: Any, group: Group, *between: int | None) -> None:
         node = group.members[0].result.node
-        work = Work(node, getattr(node.target, "__name__", str(node.target)), group.input.shape)
+        name = getattr(node.target, "__name__", str(node.target))
+        name = "channel_shuffle" if isinstance(group.op, ops.Shuffle) else name
+        work = Work(node, name, group.input.shape)
         self.builder.emit(instruction, work, *between)
 
     def planned(self, group: Group) -> View:
