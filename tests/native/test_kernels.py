@@ -76,7 +76,7 @@ def any_step(data, x, residual=None):
     x = x.double() if bias is None else x.double() + bias[:, None, None]
     for _ in range(data.draw(st.integers(0, 2))):
         vectors = (*torch.randn(3, channels), torch.rand(channels) + 0.5)
-        step = pointwise.normalized(step, channels, vectors, 0.1)
+        step = step.normalized(*(each.data_ptr() for each in vectors), 0.1)
         weight, shift, mean, variance = (each.double() for each in vectors)
         x = F.batch_norm(x, mean, variance, weight, shift, eps=0.1)
     x = x if residual is None else x + residual.tensor
