@@ -75,9 +75,8 @@ class Depthwise {
     Index output, width;
   };
 
-  // Finishes the channels before `finished`, and leaves the others' sums[x][kChunk].
-  using Kernel = void (*)(const Depthwise&, const Strip&, Range channels, Index finished,
-                          float* sums);
+  // Leaves sums[x][kChunk], unless the epilogue fits in registers.
+  using Kernel = void (*)(const Depthwise&, const Strip&, Range channels, float* sums);
 
   template <int Taps, int Stride, int... Less>
   static const Kernel* by_width(std::integer_sequence<int, Less...>) {
@@ -134,20 +133,15 @@ class Depthwise {
                                   bool resumes) const {
     const ConvShape& s = shape_;
     alignas(64) float sums[kStrip * kChunk];
-    Range rest = channels;
     const Index centre = strip.left + s.filter.w / 2;
-    if (kernels && centre >= 0 && centre + (strip.width - 1) * s.stride.w < s.input.w) {
-      if (fits_in_registers(operands_.epilogue))
-        rest.begin = channels.end - channels.size() % kLanes;
-      kernels[strip.width - 1](*this, strip, channels, rest.begin, sums);
-    } else {
-      run_any(strip, channels, sums);
-    }
-    if (rest.size() > 0) {
-      apply_step(operands_.epilogue, rest, strip.width,
-                 {sums + (rest.begin - channels.begin), kChunk},
-                 residual_at(operands_, strip.output, rest.begin),
-                 output_at(operands_, strip.output, rest.begin));
+    const bool unrolls =
+        kernels && centre >= 0 && centre + (strip.width - 1) * s.stride.w < s.input.w;
+    unrolls ? kernels[strip.width - 1](*this, strip, channels, sums)
+            : run_any(strip, channels, sums);
+    if (!unrolls || !fits_in_registers(operands_.epilogue)) {
+      apply_step(operands_.epilogue, channels, strip.width, {sums, kChunk},
+                 residual_at(operands_, strip.output, channels.begin),
+                 output_at(operands_, strip.output, channels.begin));
     }
     if (operands_.row_sums)
       add_up(strip, channels, operands_.row_sums + strip.rows.number * s.out_channels, resumes);
@@ -155,8 +149,7 @@ class Depthwise {
 
   // Every window's centre is in a column of the image.
   template <int Taps, int Stride, int Width>
-  static void run_unrolled(const Depthwise& plan, const Strip& strip, Range channels,
-                           Index finished, float* rest) {
+  static void run_unrolled(const Depthwise& plan, const Strip& strip, Range channels, float* rest) {
     constexpr int kColumns = (Width - 1) * Stride + Taps;
     const auto& [s, operands] = plan;
     const Index stride = operands.strides.input, area = s.filter.h * Taps;
@@ -176,23 +169,24 @@ class Depthwise {
         Vec taps[Taps];
         TORCHPLAN_UNROLL
         for (int j = 0; j < Taps; ++j) taps[j] = load(filter), filter += kLanes;
-        Strided inputs{first + channel + row, stride};
+        Strided inputs{first + channel + row, 3 * stride};
+        const float* from = nullptr;
 #pragma GCC unroll 32
         for (int column = 0; column < kColumns; ++column) {
-          const float* from = inputs.next();
+          if (column % 3 == 0) from = inputs.next();  // an address can add one stride or two
           if (column < Taps / 2 && column < columns.begin) continue;
           if (column >= kColumns - Taps / 2 && column >= columns.end) break;
-          const Vec value = lanes.read(from);
+          const Vec value = lanes.read(from + column % 3 * stride);
           TORCHPLAN_UNROLL
           for (int j = 0; j < Taps; ++j) {
             const int x = (column - j) / Stride;
             if (column >= j && (column - j) % Stride == 0 && x < Width)
-              sums[x][0] += value * taps[j];
+              add_product(sums[x][0], value, taps[j]);
           }
         }
       }
-      if (channel < finished) {
-        finish_tile(sums, step, channel, from_pixel(residual, 0, channel),
+      if (fits_in_registers(step)) {
+        finish_tile(sums, step, channel, lanes, from_pixel(residual, 0, channel),
                     {output.data + channel, output.stride});
         continue;
       }

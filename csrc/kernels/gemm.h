@@ -11,14 +11,14 @@ namespace torchplan::TORCHPLAN_ISA {
 constexpr int kPanelWidth = kTileVecs * kLanes;
 
 // Walks the next panel while this one is multiplied. Weights are used once per call and arrive
-// from memory, so their loads are spread over all the row groups that share a panel.
+// from memory, so their loads are spread over all the tiles that share a panel.
 struct Lookahead {
   std::uintptr_t address;  // not a pointer: it runs past the end of the last panel
   Index step;
 
-  Lookahead(const float* next_panel, Index width, Index row_groups)
+  Lookahead(const float* next_panel, Index width, Index tiles)
       : address(reinterpret_cast<std::uintptr_t>(next_panel)),
-        step(ceil_div(width * sizeof(float), row_groups)) {}
+        step(ceil_div(width * sizeof(float), tiles)) {}
 
   template <int Vecs>
   TORCHPLAN_INLINE void advance() {
@@ -37,21 +37,25 @@ template <int Rows, int Vecs>
 struct RegisterTile {
   Vec sum[Rows][Vecs] = {};
 
-  TORCHPLAN_INLINE void accumulate(const float* const (&a)[Rows], const float* b, Index depth,
-                                   Lookahead& lookahead) {
+  // Takes the columns `ks` of A, and gives the end of what it took of B. With `Together` at 2, even
+  // lanes take one column and odd lanes the next.
+  template <int Together = 1>
+  TORCHPLAN_INLINE const float* accumulate(const float* const (&a)[Rows], Range ks, const float* b,
+                                           Lookahead& lookahead) {
 #pragma GCC unroll 2
-    for (Index k = 0; k < depth; ++k, b += Vecs * kLanes) {
+    for (Index k = ks.begin; k < ks.end; k += Together) {
       lookahead.advance<Vecs>();
       Vec column[Vecs];
       TORCHPLAN_UNROLL
-      for (int v = 0; v < Vecs; ++v) column[v] = load(b + v * kLanes);
+      for (int v = 0; v < Vecs; ++v, b += kLanes) column[v] = load(b);
       TORCHPLAN_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec factor = splat(a[r][k]);
+        const Vec factor = Together == 1 ? splat(a[r][k]) : splat_pair(a[r] + k);
         TORCHPLAN_UNROLL
-        for (int v = 0; v < Vecs; ++v) sum[r][v] += factor * column[v];
+        for (int v = 0; v < Vecs; ++v) add_product(sum[r][v], factor, column[v]);
       }
     }
+    return b;
   }
 
   // The same, where A is read by columns and B is not packed: both have a row for each k.
@@ -65,7 +69,7 @@ struct RegisterTile {
       for (int r = 0; r < Rows; ++r) {
         const Vec factor = splat(a.data[r]);
         TORCHPLAN_UNROLL
-        for (int v = 0; v < Vecs; ++v) sum[r][v] += factor * column[v];
+        for (int v = 0; v < Vecs; ++v) add_product(sum[r][v], factor, column[v]);
       }
     }
   }
@@ -108,7 +112,7 @@ void multiply_panel(const float* a, Index a_stride, Index rows, const float* pan
       TORCHPLAN_UNROLL
       for (int r = 0; r < kRows; ++r) starts[r] = a + r * a_stride;
       RegisterTile<kRows, Vecs> tile;
-      tile.accumulate(starts, panel, depth, lookahead);
+      tile.accumulate(starts, {0, depth}, panel, lookahead);
       tile.write(c, c_stride);
     });
     a += height * a_stride, c += height * c_stride, rows -= height;

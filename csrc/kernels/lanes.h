@@ -27,6 +27,12 @@ TORCHPLAN_INLINE Vec flipped(Vec x, int flip, std::integer_sequence<int, Lane...
 #endif
 }
 
+// The sums of neighbouring lanes, of a and then of b.
+template <int... Lane>
+TORCHPLAN_INLINE Vec pair_sums(Vec a, Vec b, std::integer_sequence<int, Lane...>) {
+  return choose<(2 * Lane)...>(a, b) + choose<(2 * Lane + 1)...>(a, b);
+}
+
 // The sum of the lanes, in every lane.
 template <int Run = kLanes / 2, int... Lane>
 TORCHPLAN_INLINE Vec total(Vec x, std::integer_sequence<int, Lane...> lanes) {

@@ -31,10 +31,10 @@ constexpr Range piece(Range whole, Index index, Index length) {
   return {whole.begin + index * length, min(whole.begin + (index + 1) * length, whole.end)};
 }
 
-// How many of `left` the next group takes. The last two share theirs evenly, since a group of one
-// or two cannot hide the latency of its own arithmetic.
+// How many of `left` the next group takes. The last few share theirs evenly, since a small group
+// cannot hide the latency of its own arithmetic.
 constexpr Index next_group(Index left, Index most) {
-  return left <= most ? left : min(most, ceil_div(left, 2));
+  return left >= most * most ? most : ceil_div(left, ceil_div(left, most));
 }
 
 // Calls body(at, count) for each vector of `floats`.

@@ -3,7 +3,7 @@
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
-constexpr int kMostAbreast = 8;
+constexpr int kMostAbreast = kTileRows;
 
 // `Count` pixels side by side.
 template <Activation Kind, int Count>

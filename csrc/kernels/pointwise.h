@@ -61,10 +61,11 @@ constexpr bool fits_in_registers(const Pointwise& step) {
   return step.activation == Activation::kClamp || step.activation == Activation::kHardswish;
 }
 
-// Takes sums[pixel][vector] through a step to memory. The pointers are at `channel`.
+// Takes sums[pixel][vector] through a step to memory. The pointers are at `channel`, and the last
+// vector has only the `last` lanes.
 template <int Rows, int Vecs>
 TORCHPLAN_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const Pointwise& step, Index channel,
-                                  Pixels<const float> residual, Pixels<float> to) {
+                                  Lanes last, Pixels<const float> residual, Pixels<float> to) {
   const auto change = [&](auto body) __attribute__((always_inline)) {
     TORCHPLAN_UNROLL
     for (int v = 0; v < Vecs; ++v) {
@@ -78,10 +79,12 @@ TORCHPLAN_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const Pointwise& step
     for (int r = 0; r < Rows; ++r) {
       auto* row = rows.next();
       TORCHPLAN_UNROLL
-      for (int v = 0; v < Vecs; ++v) body(sums[r][v], row + v * kLanes);
+      for (int v = 0; v < Vecs; ++v) body(sums[r][v], row + v * kLanes, v + 1 == Vecs);
     }
   };
-  const auto add = [](Vec& x, const float* from) { x += load(from); };
+  const auto add = [&](Vec& x, const float* from, bool is_last) {
+    x += is_last ? last.read(from) : load(from);
+  };
   const float *scale = step.scale + channel, *shift = step.shift + channel;
   change([&](Vec x, int at) { return x * load(scale + at) + load(shift + at); });
   if (residual.data && !step.adds_last) by_rows(residual, add);
@@ -94,7 +97,9 @@ TORCHPLAN_INLINE void finish_tile(Vec (&sums)[Rows][Vecs], const Pointwise& step
       change([&](Vec x, int) { return at_most(x, splat(step.high)); });
   }
   if (residual.data && step.adds_last) by_rows(residual, add);
-  by_rows(to, [](Vec x, float* to) { store(to, x); });
+  if (last.are_all()) return by_rows(to, [](Vec x, float* to, bool) { store(to, x); });
+  by_rows(to,
+          [&](Vec x, float* to, bool is_last) { is_last ? last.write_some(to, x) : store(to, x); });
 }
 
 // The pointers are at the first of `channels`. The residual's may be null.

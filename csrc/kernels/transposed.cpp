@@ -53,7 +53,11 @@ Direct::Spacing spacing_of(const ConvShape& s) {
 bool has_outputs(const Phase& phase) { return phase.h.outputs > 0 && phase.w.outputs > 0; }
 
 struct Transposed {
-  static Index packed_size(const ConvShape& shape) { return Direct::packed_size(shape); }
+  static Index packed_size(const ConvShape& shape) {
+    Index floats = 0;
+    for_each_phase(shape, [&](const Phase& phase) { floats += Direct::packed_size(phase.shape); });
+    return floats;
+  }
 
   static void pack(const ConvShape& shape, Filters filters, float* packed, Threads threads) {
     for_each_phase(shape, [&](Phase phase) {

@@ -44,6 +44,13 @@ typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), m
 typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes)));
 
 TORCHPLAN_INLINE Vec splat(float value) { return value - Vec{}; }
+// Two floats in turn.
+TORCHPLAN_INLINE Vec splat_pair(const float* from) {
+  typedef std::uint64_t Pairs __attribute__((vector_size(4 * kLanes)));
+  std::uint64_t pair;
+  __builtin_memcpy(&pair, from, sizeof pair);
+  return (Vec)(pair + Pairs{});
+}
 TORCHPLAN_INLINE Vec load(const float* from) {
   return *reinterpret_cast<const UnalignedVec*>(from);
 }
@@ -53,52 +60,53 @@ TORCHPLAN_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedV
 // byte beyond them, and other lanes load as zero.
 class Lanes {
  public:
+  TORCHPLAN_INLINE explicit Lanes(Index count) : count_(count < kLanes ? count : kLanes) {}
+
+  TORCHPLAN_INLINE bool are_all() const { return __builtin_expect(count_ == kLanes, true); }
+
 #if defined(__AVX512F__)
-  TORCHPLAN_INLINE explicit Lanes(Index count) : mask_(count < kLanes ? (1u << count) - 1 : ~0u) {}
-  TORCHPLAN_INLINE Vec read(const float* from) const { return _mm512_maskz_loadu_ps(mask_, from); }
-  TORCHPLAN_INLINE void write(float* to, Vec value) const {
-    _mm512_mask_storeu_ps(to, mask_, value);
-  }
+  TORCHPLAN_INLINE Vec read(const float* from) const { return _mm512_maskz_loadu_ps(mask(), from); }
+  TORCHPLAN_INLINE void write(float* to, Vec x) const { _mm512_mask_storeu_ps(to, mask(), x); }
+  TORCHPLAN_INLINE void write_some(float* to, Vec x) const { write(to, x); }
 
  private:
-  __mmask16 mask_;
-#elif defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
-  TORCHPLAN_INLINE explicit Lanes(Index count) : count_(count < kLanes ? count : kLanes) {}
+  TORCHPLAN_INLINE __mmask16 mask() const { return (1u << count_) - 1; }
+#else
+  TORCHPLAN_INLINE void write(float* to, Vec x) const {
+    are_all() ? store(to, x) : write_some(to, x);
+  }
+
+#if defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
   TORCHPLAN_INLINE Vec read(const float* from) const {
     return _mm256_maskload_ps(from, (__m256i)(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < count_));
   }
-  // There is a masked store too, but AMD processors run it in microcode.
-  TORCHPLAN_INLINE void write(float* to, Vec value) const {
-    if (__builtin_expect(count_ == kLanes, true)) return store(to, value);
-    __m128 rest = _mm256_castps256_ps128(value);
-    if (count_ & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(value, 1), to += 4;
+  // For fewer than all. There is a masked store too, but AMD processors run it in microcode.
+  TORCHPLAN_INLINE void write_some(float* to, Vec x) const {
+    __m128 rest = _mm256_castps256_ps128(x);
+    if (count_ & 4) _mm_storeu_ps(to, rest), rest = _mm256_extractf128_ps(x, 1), to += 4;
     if (count_ & 2) _mm_storeu_si64(to, (__m128i)rest), rest = _mm_movehl_ps(rest, rest), to += 2;
     if (count_ & 1) *to = rest[0];
   }
 
  private:
-  int count_;
 #else
-  TORCHPLAN_INLINE explicit Lanes(Index count) : count_(count) {}
   TORCHPLAN_INLINE Vec read(const float* from) const {
-    return count_ >= kLanes ? load(from) : read_some(from, count_);
+    return are_all() ? load(from) : read_some(from);
   }
-  TORCHPLAN_INLINE void write(float* to, Vec value) const {
-    count_ >= kLanes ? store(to, value) : write_some(to, value, count_);
+  __attribute__((noinline)) void write_some(float* to, Vec x) const {
+    for (int lane = 0; lane < count_; ++lane) to[lane] = x[lane];
   }
 
  private:
-  __attribute__((noinline, cold)) static Vec read_some(const float* from, Index count) {
-    Vec value = {};
-    for (Index lane = 0; lane < count; ++lane) value[lane] = from[lane];
-    return value;
+  __attribute__((noinline)) Vec read_some(const float* from) const {
+    Vec x = {};
+    for (int lane = 0; lane < count_; ++lane) x[lane] = from[lane];
+    return x;
   }
-  __attribute__((noinline, cold)) static void write_some(float* to, Vec value, Index count) {
-    for (Index lane = 0; lane < count; ++lane) to[lane] = value[lane];
-  }
-
-  Index count_;
 #endif
+#endif
+
+  int count_;
 };
 
 TORCHPLAN_INLINE Vec load_up_to(const float* from, Index count) {
@@ -106,6 +114,15 @@ TORCHPLAN_INLINE Vec load_up_to(const float* from, Index count) {
 }
 TORCHPLAN_INLINE void store_up_to(float* to, Vec value, Index count) {
   count >= kLanes ? store(to, value) : Lanes(count).write(to, value);
+}
+
+// Left to itself, GCC moves sums from register to register, and with 16 of them it then spills.
+TORCHPLAN_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__) && !defined(TORCHPLAN_WIDE)
+  asm("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+#else
+  sum += a * b;
+#endif
 }
 
 // These give `x` when it is NaN. With a constant bound, GCC would compare and blend.

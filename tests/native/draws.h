@@ -22,7 +22,7 @@ Index between(Index low, Index high) { return low + chance() % (high - low + 1);
 bool coin() { return between(0, 1); }
 Extent extent(Index low, Index high) { return {between(low, high), between(low, high)}; }
 Index one_of(std::initializer_list<Index> all) { return all.begin()[between(0, all.size() - 1)]; }
-Index any_channels() { return one_of({1, 3, 4, 7, 8, 9, 16, 17, 31, 48, 65}); }
+Index any_channels() { return one_of({1, 3, 4, 7, 8, 9, 16, 17, 24, 31, 34, 40, 48, 65}); }
 
 // The last worker goes first and so takes every task, with the last share of the workspace.
 Threads any_threads() {

@@ -157,7 +157,7 @@ double direct_narrow(const KernelSet& set) {
 
 // Panels of filters that are too large for one pass.
 double direct_deep(const KernelSet& set) {
-  ConvShape s = any_shape(1, 0, between(9, 70));
+  ConvShape s = any_shape(1, 0, between(3, 70));
   s.batch = 1, s.filter = coin() ? Extent{1, 1} : extent(1, 3), s.stride = s.dilation = {1, 1},
   s.padding = extent(0, 1);
   s.in_channels = caches().second / (between(20, 60) * area(s.filter));
