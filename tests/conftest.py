@@ -1,5 +1,6 @@
 import functools
 import itertools
+import logging
 import sys
 
 import hypothesis
@@ -8,9 +9,10 @@ import torch
 
 import torchplan
 from torchplan import cli, machine
+from torchplan.graph.program import Program
 from torchplan.native import extension
 from torchplan.native.conv import NativeConv
-from torchplan.runtime.layer import Layer
+from torchplan.runtime.choosing import Choosing
 
 hypothesis.settings.register_profile(
     "seeded",
@@ -21,6 +23,9 @@ hypothesis.settings.register_profile(
     suppress_health_check=list(hypothesis.HealthCheck),
 )
 hypothesis.settings.load_profile("seeded")
+
+# pytest would give this logger a handler, and so have Dynamo describe all that it does.
+logging.getLogger("torch.__trace").propagate = True
 
 _serial = itertools.count()
 
@@ -71,14 +76,19 @@ def native_calls(monkeypatch):
     for name in ("launch", "run_unpacked"):
         monkeypatch.setattr(NativeConv, name, counting(getattr(NativeConv, name)))
 
-    def step(*arguments, original=Layer.step):
-        made = original(*arguments)
-        if made.head and isinstance(made.head.kernel, NativeConv):
-            packing, launch = made.head.kernel.packing, made.solver
-            made.head.core.wrapper = lambda chain: calls.append(packing) or launch(chain)
-        return made
+    def run(self, *arguments, original=Program.run, **keywords):
+        calls.extend(packings.get(self, ()))
+        return original(self, *arguments, **keywords)
 
-    monkeypatch.setattr(Layer, "step", step)
+    def lower(self, original=Choosing.lower):
+        lowered = original(self)
+        kernels = (step.kernel.fused for step in lowered.steps.values())
+        packings[lowered.program] = [each.packing for each in kernels if each]
+        return lowered
+
+    packings = {}
+    monkeypatch.setattr(Choosing, "lower", lower)
+    monkeypatch.setattr(Program, "run", run)
     return calls
 
 

@@ -1,6 +1,7 @@
 """Models with fused chains, and ways to see what ran in them."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -8,12 +9,14 @@ from support import Call, assert_close, conv, image, tune_regardless
 from torch import nn
 
 import torchplan
+from torchplan.graph.program import Program
 from torchplan.trees import tensors_in
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
 _ARITHMETIC = """
     add batch_norm cat convolution gelu hardswish hardtanh leaky_relu linear mul relu relu6 silu
+    sigmoid hardsigmoid mean layer_norm upsample_nearest2d upsample_bilinear2d
 """
 
 
@@ -42,8 +45,7 @@ def fused(model, *examples, candidate="direct.pixels"):
 def left_to_aten(model, *inputs):
     """The operators that ATen still runs in a warm call, of those that our kernels can do."""
     with torch.no_grad():
-        for _ in range(2):
-            model(*inputs)
+        model(*inputs)
         with torch.autograd.profiler.profile() as profile:
             model(*inputs)
     names = {event.name.removeprefix("aten::").rstrip("_") for event in profile.function_events}
@@ -51,12 +53,39 @@ def left_to_aten(model, *inputs):
 
 
 def assert_like_stock(model, stock, *inputs, mode=torch.no_grad):
-    """In a first call, which finds routes, a second, which makes links, and one that uses them."""
-    for _ in range(3):
+    """In a first call, which captures and lowers, and in one that finds all that done."""
+    for _ in range(2):
         with mode():
             actual, expected = (each(*(x.clone() for x in inputs)) for each in (model, stock))
         assert_close(actual, expected)
         assert _strides(actual) == _strides(expected)
+
+
+def captured(model):
+    """The model with fusion pinned, which needs no tuning, and a stock copy of it."""
+    stock = copy.deepcopy(model.eval())
+    torchplan.pin(model, "*", "fused")
+    return model, stock
+
+
+def graphs(model, *examples):
+    """What `explain` says of each module that could be a graph."""
+    return {it["layer"]: it for it in torchplan.explain(model, *examples).to_dict()["graphs"]}
+
+
+def instructions(model, *inputs):
+    """What each instruction of a warm call is for."""
+    names = []
+
+    def run(self, *arguments, original=Program.run, **keywords):
+        names.extend("+".join(work.name for work in each) for each in self.work)
+        return original(self, *arguments, **keywords)
+
+    with torch.no_grad():
+        model(*inputs)
+        with mock.patch.object(Program, "run", run):
+            model(*inputs)
+    return names
 
 
 def _strides(result):

@@ -14,9 +14,9 @@ ORDER = """
     explaining
     tuning
     attaching
-    compiling
+    compiling capture
     runtime
-    plan
+    plan graph
     planning placement report
     store
     candidates

@@ -16,6 +16,7 @@ bool all_unchanged(const std::vector<Watch>& watches, Threads threads) {
     Job& job = *static_cast<Job*>(context);
     for (std::size_t at = 0; at < job.watches.size(); ++at) {
       const Index worker = at / 7 % job.workers;
+      if (at + 14 < job.watches.size()) job.watches[at + 14].prefetch();
       if (worker >= begin && worker < end && !job.watches[at].unchanged()) job.changed = true;
     }
   };

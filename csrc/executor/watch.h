@@ -21,6 +21,10 @@ class Watch {
 
   bool unchanged() const { return checksum() == expected_; }
 
+  void prefetch() const {
+    __builtin_prefetch(offsets_ ? static_cast<const void*>(offsets_) : data_);
+  }
+
   // The cache lines that a check reads, at most.
   Index lines() const { return offsets_ ? count_ : count_ * width_ / 64 + 1; }
 

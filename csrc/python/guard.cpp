@@ -129,6 +129,15 @@ class Guard {
   void watch(const Watch& watch) { watches_.push_back(watch); }
 
   bool holds(nb::handle subject, int threads) const {
+    // A pass has pushed all this out of the caches, and one miss at a time would take far longer.
+    for (const Tensor& it : tensors_) {
+      __builtin_prefetch(it.object.ptr());
+      for (int line = 0; line < 3; ++line) {
+        __builtin_prefetch(static_cast<const char*>(it.state.implementation) + 64 * line);
+      }
+    }
+    for (const Dictionary& it : dictionaries_) __builtin_prefetch(it.object.ptr());
+    for (const Kind& it : kinds_) __builtin_prefetch(it.object.ptr());
     for (const Kind& it : kinds_) {
       const PyTypeObject* now = Py_TYPE(it.object.is_none() ? subject.ptr() : it.object.ptr());
       if (now != reinterpret_cast<PyTypeObject*>(it.kind.ptr())) return false;

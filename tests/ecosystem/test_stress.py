@@ -13,7 +13,7 @@ from torch import nn
 
 import torchplan
 from torchplan import machine
-from torchplan.native import arena, memory
+from torchplan.native import memory
 
 
 def test_eight_threads_on_one_model():
@@ -66,7 +66,7 @@ def test_ten_thousand_calls_take_no_more_memory():
         for _ in range(calls):
             model(x)
         gc.collect()
-        return len(gc.get_objects()), arena.nbytes() + memory.scratch_bytes()
+        return len(gc.get_objects()), memory.scratch_bytes()
 
     before, later = after(10), after(9000)
     tracemalloc.start()

@@ -20,12 +20,13 @@ from support import (
 from torch import nn
 
 import torchplan
+from torchplan.attaching import wiring
 from torchplan.runtime.standins import Held
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
 
-def surprised_by(use):
+def surprised_by(use, in_graph=False):
     """A model tuned with a held result going to a convolution, which then does `use` with it."""
 
     def forward(self, x):
@@ -33,7 +34,9 @@ def surprised_by(use):
         self.seen = type(y)
         return self.second(y) if self.use is None else self.use(self, x, y)
 
-    model, stock = holding(Call(forward, first=conv(), second=conv(), use=None), image())
+    model, stock = pinned(Call(forward, first=conv(), second=conv(), use=None).eval(), "fused")
+    with wiring.editing(model) as layers:
+        layers[""].plan.uncaptured = "" if in_graph else "this is a test of held tensors"
     model.use = stock.use = use
     return model, stock
 
@@ -124,16 +127,19 @@ USES = {
 }
 
 
-@MODES
+@pytest.mark.parametrize(
+    ("mode", "in_graph"),
+    [(torch.no_grad, False), (torch.inference_mode, False), (torch.inference_mode, True)],
+)
 @pytest.mark.parametrize("name", USES)
-def test_any_use_gives_stocks_values_and_strides(name, mode):
-    model, stock = surprised_by(USES[name])
+def test_any_use_gives_stocks_values_and_strides(name, mode, in_graph):
+    model, stock = surprised_by(USES[name], in_graph)
     x, results = image(side=14), []
     for each in (model, stock):
         torch.manual_seed(1)
         with mode():
             results.append(each(x.clone()))
-    assert issubclass(model.seen, Held)
+    assert in_graph or model.seen is Held
     assert_close(*results)
     strides = [[t.stride() for t in torch.utils._pytree.tree_leaves(each)] for each in results]
     assert strides[0] == strides[1]

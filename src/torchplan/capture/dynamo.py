@@ -106,7 +106,9 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
         """Takes the weights out of the graph, so that the code that calls it does not load them."""
         given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         found = {node: weights[id(it)] for node, it in given if id(it) in weights}
-        compiled.append((module.meta["backend_id"], _plain_graph(module.graph, found, names), found))
+        compiled.append(
+            (module.meta["backend_id"], _plain_graph(module.graph, found, names), found)
+        )
         for node in found:
             for user in [*node.users]:
                 user.args, user.kwargs = (), {}

@@ -1,5 +1,6 @@
 """Notes what graphs do: their programs' instructions, and what stays outside them."""
 
+from collections import defaultdict
 from typing import Any
 
 from torchplan.candidate import FUSED, STOCK
@@ -56,25 +57,25 @@ class GraphRecorder(DrawRecorder):
             graph.instructions += len(seconds)
             for node, problem in lowered.absorbed.items():
                 self._calls[layers(node).name, problem, FUSED] += 1
+            seconds_of: defaultdict[tuple[Any, ...], float] = defaultdict(float)
             for works, taken in zip(lowered.program.work, seconds, strict=True):
                 steps = [lowered.steps.get(work.node) for work in works]
                 sizes = [max(step.problem.work(), 1) if step else 1 for step in steps]
                 for work, size in zip(works, sizes, strict=True):
                     key = self._key_of(layers(work.node), work, lowered)
-                    self._samples[key].append(taken * size / sum(sizes))
-                    self._calls[key] += key[2] != FUSED
+                    seconds_of[key, work.node] += taken * size / sum(sizes)
                     if works[1:] and _IN_BANDS not in (row := self.rows[key]).note:
                         row.note = ", ".join(filter(None, [row.note, _IN_BANDS]))
+            for (key, _), taken in seconds_of.items():
+                self._samples[key].append(taken)
+                self._calls[key] += key[2] != FUSED
         self._runs.clear()
 
     def _key_of(self, layer: Layer, work: Work, lowered: Lowered) -> tuple[Any, ...]:
+        """A layer's row has the time of the copies that it needs too."""
         step, problem = lowered.steps.get(work.node), lowered.absorbed.get(work.node)
-        key = (
-            (layer.name, step.problem, step.candidate.name)
-            if step
-            else (layer.name, problem, FUSED)
-        )
-        if work.name != "copy" and key in self.rows:
+        planned = (step.problem, step.candidate.name) if step else (problem, FUSED)
+        if (key := (layer.name, *planned)) in self.rows:
             return key
         return self._other_row(layer, work.name, work.shape, EXECUTOR)
 
@@ -95,13 +96,13 @@ class GraphRecorder(DrawRecorder):
         return key
 
     def finish(self, seconds: float) -> list[Row]:
-        """With a graph, the first row has what the others leave of the pass."""
+        """With a graph, a last row has what the others leave of the pass."""
         self._count_runs()
         rows = super().finish(seconds)
         if not any(graph.native_calls for graph in self.graphs.values()):
             return rows
         others = {*map(id, self._others.values())}
-        rows = sorted((row for row in rows if row.calls), key=lambda row: id(row) not in others)
+        rows = sorted((row for row in rows if row.calls), key=lambda row: id(row) in others)
         rest = self.outside_kernels = max(seconds - sum(row.total for row in rows), 0.0)
         python = Row(
             layer="",
@@ -117,4 +118,4 @@ class GraphRecorder(DrawRecorder):
             share=rest / seconds,
             note="guards, the check of weights, views, and code that is in no graph",
         )
-        return [python, *rows]
+        return [*rows, python]

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx import Node
 
 from torchplan.candidate import Kernel
 from torchplan.graph import layout, ops
@@ -43,7 +44,7 @@ def lower(
     in_bands: bool,
 ) -> Program:
     lowering = _Lowering(groups, chosen)
-    builder, views = lowering.builder, lowering.views
+    builder, views, nodes = lowering.builder, lowering.views, dict[Value, Node]()
     arguments = [
         (value, builder.argument(at, value.shape, strides))
         for at, (value, strides) in enumerate(inputs + outputs)
@@ -54,13 +55,17 @@ def lower(
         if type(group.op) is ops.Cat:
             lowering.place_parts(group.op)
     for group in groups:
+        lowering.node = nodes[group.result] = group.members[0].result.node
         views[group.result] = _EMITTERS[type(group.op)](lowering, group)
     for value, view in arguments[len(inputs) :]:
-        lowering.copy(lowering.view_of(value), view, value)
+        lowering.node = nodes.get(value, value.node)
+        lowering.copy(lowering.view_of(value), view)
     return builder.finish(torch.get_num_threads(), in_bands)
 
 
 class _Lowering:
+    node: Node  # the call that instructions are being made for
+
     def __init__(self, groups: list[Group], chosen: Mapping[ops.Op, Chosen]) -> None:
         self.builder, self._chosen = Builder(), chosen
         self.views: dict[Value, View] = {}
@@ -98,11 +103,10 @@ class _Lowering:
             self.views[value] = self.builder.constant(make, value.shape)
         return self.views[value]
 
-    def copy(self, source: View, target: View, value: Value) -> View:
+    def copy(self, source: View, target: View) -> View:
         if not source.is_same(target):
-            self.builder.elementwise(
-                ops.COPY, target, Work(value.node, "copy", value.shape), source
-            )
+            work = Work(self.node, "copy", tuple(target.meta.shape))
+            self.builder.elementwise(ops.COPY, target, work, source)
         return target
 
     def _fresh(self, shape: Shape, axis: int) -> View:
@@ -119,7 +123,7 @@ class _Lowering:
         if view.pixel_stride(axis):
             return view
         if (value, axis) not in self._converted:
-            self._converted[value, axis] = self.copy(view, self._fresh(value.shape, axis), value)
+            self._converted[value, axis] = self.copy(view, self._fresh(value.shape, axis))
         return self._converted[value, axis]
 
     def _vector(self, make: Constant) -> View:
@@ -141,7 +145,7 @@ class _Lowering:
     def _gate(self, gate: Value) -> View:
         view = self._pixels(gate, 1)
         if not self.builder.in_arena(view):
-            view = self._converted[gate, 1] = self.copy(view, self._fresh(gate.shape, 1), gate)
+            view = self._converted[gate, 1] = self.copy(view, self._fresh(gate.shape, 1))
             self.views[gate] = view
         return view
 
@@ -171,7 +175,7 @@ class _Lowering:
         return group.residual and self._pixels(group.residual, axis)
 
     def _emit(self, instruction: Any, group: Group, *between: int | None) -> None:
-        node = group.members[0].result.node
+        node = self.node
         name = getattr(node.target, "__name__", str(node.target))
         name = "channel_shuffle" if isinstance(group.op, ops.Shuffle) else name
         work = Work(node, name, group.input.shape)
@@ -216,9 +220,8 @@ class _Lowering:
             operand(output, None if writes_planar else axis),
             operand(sums),
         )
-        alike = conv.kernels is extension.kernels  # bands are for one instruction set
-        whole = alike and not (before or planar) and op.axis == 1 and self.builder.is_whole(image)
-        chains = alike and op.axis == axis == 1 and not sums and self.builder.is_whole(output)
+        whole = not (before or planar) and op.axis == 1 and self.builder.is_whole(image)
+        chains = op.axis == axis == 1 and not sums and self.builder.is_whole(output)
         self._emit(
             instruction, group, image.buffer if whole else None, output.buffer if chains else None
         )
@@ -257,7 +260,7 @@ class _Lowering:
         assert isinstance(group.op, ops.Cat)
         whole = self.wanted[group.result]
         for part, view in _slices(group.op.parts, whole):
-            self.copy(self.view_of(part), view, part)
+            self.copy(self.view_of(part), view)
             if view.is_same(self.wanted[part]):
                 self.views[part] = view
         return whole
@@ -285,7 +288,7 @@ class _Lowering:
         result = self.wanted.get(group.result)
         if not result or layout.viewed(result.meta, group.input.shape) is None:
             result = self.builder.temporary(layout.contiguous(shape))
-        self.copy(source, result._replace(meta=result.meta.view(group.input.shape)), group.input)
+        self.copy(source, result._replace(meta=result.meta.view(group.input.shape)))
         return result
 
     def pad(self, group: Group) -> View:

@@ -107,7 +107,7 @@ class _Runner:
     def _label(self, instruction: int) -> str:
         labels = []
         for work in self._lowered.program.work[instruction]:
-            step = self._lowered.steps.get(work.node) if work.name != "copy" else None
-            ran = step.candidate.name if step else work.name
+            step = self._lowered.steps.get(work.node)
+            ran = step.candidate.name if step and work.name != "copy" else work.name
             labels.append(f"{layer_label(self._layers(work.node).name)} forward: {ran}")
         return f"torchplan {' + '.join(labels)}"

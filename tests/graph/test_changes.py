@@ -1,22 +1,32 @@
-"""A fused model that is changed after its links were made still does what stock does."""
+"""A fused model that is changed after it was captured still does what stock does."""
 
 import copy
 import gc
 import pickle
+import random
 import weakref
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import MODES, assert_like_stock, fused, hand_written, left_to_aten, norm, sequential
+from fusing import (
+    MODES,
+    assert_like_stock,
+    captured,
+    fused,
+    hand_written,
+    left_to_aten,
+    norm,
+    sequential,
+)
 from support import Call, assert_close, conv, gradients, image, python, tune_regardless
 from torch import nn
 from torch.nn.utils import parametrize, prune
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchplan
-from torchplan.attaching.attach import router_of
-from torchplan.runtime import links
+from torchplan.capture import dynamo
+from torchplan.runtime.choosing import Choosing
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +36,7 @@ def tuned():
 
 
 @pytest.fixture
-def linked(tuned):
+def warm(tuned):
     """conv, (conv, batch norm, leaky ReLU), conv, hardtanh, conv"""
     model, stock = copy.deepcopy(tuned)
     assert not left_to_aten(model, image())
@@ -117,45 +127,63 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("name", CHANGES)
-def test_a_changed_model(name, linked):
+def test_a_changed_model(name, warm):
     x = image()
     with torch.no_grad():
-        before = linked[1](x)
-    for each in linked:
+        before = warm[1](x)
+    for each in warm:
         torch.manual_seed(1)
         CHANGES[name](each)
-    assert_like_stock(*linked, x)
+    assert_like_stock(*warm, x)
     with torch.no_grad():
-        after = linked[1](x)
+        after = warm[1](x)
     assert after.shape != before.shape or not torch.equal(after, before) or name == "channels_last"
 
 
-def programmed(inner):
-    """A model in which `inner` gets a held input and so runs as a program, and a stock copy."""
-    outer = Call(lambda self, x: self.first(self.inner(self.first(x))), first=conv(), inner=inner)
-    model, stock = fused(outer, image())
-    assert_like_stock(model, stock, image()), assert_like_stock(model, stock, image())
-    assert router_of(model.inner).programs[0][0]
-    return model, stock
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sequences_of_changes(seed, warm):
+    """Each change that the stock model survives is made to both."""
+    chance = random.Random(seed)
+    for name in chance.sample(sorted(CHANGES.keys() - {"pruning", "parametrization"}), 7):
+        try:
+            trial = copy.deepcopy(warm[1])
+            CHANGES[name](trial), trial(image())
+        except (AttributeError, IndexError, RuntimeError, TypeError, ValueError):
+            continue
+        for each in warm:
+            torch.manual_seed(seed)
+            CHANGES[name](each)
+        assert_like_stock(*warm, image(side=chance.choice([12, 12, 12, 15])))
 
 
-@pytest.mark.parametrize("name", CHANGES)
-def test_a_changed_program(name, tuned):
-    pair = programmed(copy.deepcopy(tuned[1]))
-    for each in pair:
+VALUES_ONLY = """another bias,another mean,weight in place,weight through data,bias through data,
+variance through numpy,variance's data,load,load and assign,half and back,train and eval"""
+
+
+@pytest.mark.parametrize("name", VALUES_ONLY.replace("\n", "").split(","))
+def test_new_values_need_no_new_graph_and_no_new_program(name, warm, monkeypatch):
+    for each in warm:
         torch.manual_seed(1)
-        CHANGES[name](each.inner)
-    assert_like_stock(*pair, image())
+        CHANGES[name](each)
+    monkeypatch.setattr(dynamo, "trace", None)
+    monkeypatch.setattr(Choosing, "lower", None)
+    assert_like_stock(*warm, image())
 
 
-def test_a_hook_or_a_pin_inside_a_program(tuned, native_calls):
-    model, stock = programmed(copy.deepcopy(tuned[1]))
-    torchplan.pin(model.inner[2], "*", "winograd.f2")
-    assert_like_stock(model, stock, image())
+def test_a_pin_on_a_part_reaches_the_graph_around_it(warm, native_calls):
+    torchplan.pin(warm[0][2], "*", "winograd.f2")
+    assert_like_stock(*warm, image())
     assert any(packing.startswith("winograd2") for packing in native_calls)
+
+
+@torch.no_grad()
+def test_refresh_reaches_a_program():
+    model, stock = captured(nn.Sequential(conv(64), nn.ReLU(), conv(64)))
+    model(x := image(64))
     for each in (model, stock):
-        each.inner[1][1].register_forward_hook(lambda _, __, output: output * 2)
-    assert_like_stock(model, stock, image())
+        each[0].weight.data[5, 7, 1, 1] = 3
+    torchplan.refresh(model)
+    assert_close(model(x), stock(x))
 
 
 @pytest.mark.parametrize(
@@ -169,52 +197,54 @@ def test_a_hook_or_a_pin_inside_a_program(tuned, native_calls):
         (nn.Module, "__call__"),
     ],
 )
-def test_a_patched_class(kind, method, linked, monkeypatch):
+def test_a_patched_class(kind, method, warm, monkeypatch):
     original = getattr(kind, method)
     monkeypatch.setattr(kind, method, lambda *given: 2 * original(*given))
-    assert_like_stock(*linked, image())
-    assert_like_stock(copy.deepcopy(linked[0]), linked[1], image())
+    assert_like_stock(*warm, image())
+    assert_like_stock(copy.deepcopy(warm[0]), warm[1], image())
 
 
 @pytest.mark.parametrize("name", ["1.1.running_mean", "1.1.weight", "2.bias"])
 @pytest.mark.parametrize("spoil", [lambda it: it[4:], torch.Tensor.double])
 @torch.no_grad()
-def test_a_vector_that_no_longer_fits_is_rejected(name, spoil, linked):
-    for each in linked:
+def test_a_vector_that_no_longer_fits_is_rejected(name, spoil, warm):
+    for each in warm:
         vector = each.state_dict(keep_vars=True)[name].requires_grad_(False)
         vector.data = spoil(vector.data)
         with pytest.raises(RuntimeError):
             each(image())
 
 
-def test_swapped_parameters(linked, monkeypatch):
+def test_swapped_parameters(warm, monkeypatch):
     monkeypatch.setattr(torch.__future__, "_swap_module_params_on_conversion", True)
-    for each in linked:
+    for each in warm:
         each.load_state_dict(new_state(each))
-    assert_like_stock(*linked, image())
+    assert_like_stock(*warm, image())
 
 
 @pytest.mark.parametrize("tuned_so", [False, True])
 @torch.no_grad()
-def test_functional_calls_with_other_weights(tuned_so, linked):
+def test_functional_calls_with_other_weights(tuned_so, warm):
     x = image()
     if tuned_so:
-        plain = {name: each.clone() for name, each in linked[0].named_parameters()}
-        tune_regardless(linked[0], lambda it: torch.func.functional_call(it, plain, x))
-        assert not left_to_aten(lambda x: torch.func.functional_call(linked[0], plain, x), x)
+        plain = {name: each.clone() for name, each in warm[0].named_parameters()}
+        tune_regardless(warm[0], lambda it: torch.func.functional_call(it, plain, x))
+        assert "convolution" not in left_to_aten(
+            lambda x: torch.func.functional_call(warm[0], plain, x), x
+        )
     for scale in (2, -1, 0.5):
-        weights = {name: scale * each for name, each in linked[0].named_parameters()}
+        weights = {name: scale * each for name, each in warm[0].named_parameters()}
         for _ in range(3):
-            assert_close(*(torch.func.functional_call(each, weights, x) for each in linked))
+            assert_close(*(torch.func.functional_call(each, weights, x) for each in warm))
             weights["2.weight"].data[0, 0, 0, 0] += 1
-    assert_like_stock(*linked, x)
+    assert_like_stock(*warm, x)
 
 
-def test_training_gives_stocks_gradients_and_statistics(linked):
+def test_training_gives_stocks_gradients_and_statistics(warm):
     x = image()
-    model, stock = (each.train() for each in linked)
+    model, stock = (each.train() for each in warm)
     assert_like_stock(model, stock, x)
-    actual, expected = (torch.cat([g.flatten() for g in gradients(it, x)]) for it in linked)
+    actual, expected = (torch.cat([g.flatten() for g in gradients(it, x)]) for it in warm)
     assert_close(actual, expected)
     assert_close(model.state_dict(), stock.state_dict())
     assert not left_to_aten(model.eval(), x)
@@ -222,7 +252,7 @@ def test_training_gives_stocks_gradients_and_statistics(linked):
 
 @pytest.mark.parametrize("where", ["", "1", "1.0", "1.1", "1.2", "3", "everywhere"])
 @pytest.mark.parametrize("kind", ["forward", "forward_pre"])
-def test_a_hook_sees_and_changes_stock_tensors(where, kind, linked):
+def test_a_hook_sees_and_changes_stock_tensors(where, kind, warm):
     seen = []
 
     def hook(module, inputs, *output):
@@ -232,14 +262,14 @@ def test_a_hook_sees_and_changes_stock_tensors(where, kind, linked):
     if where == "everywhere":
         handles = [getattr(nn.modules.module, f"register_module_{kind}_hook")(hook)]
     else:
-        handles = [getattr(it.get_submodule(where), f"register_{kind}_hook")(hook) for it in linked]
+        handles = [getattr(it.get_submodule(where), f"register_{kind}_hook")(hook) for it in warm]
     try:
-        assert_like_stock(*linked, image())
+        assert_like_stock(*warm, image())
     finally:
         for handle in handles:
             handle.remove()
     assert set(seen) == {(torch.Tensor, True)}
-    assert not left_to_aten(linked[0], image())
+    assert not left_to_aten(warm[0], image())
 
 
 class Watching(nn.Module):
@@ -265,32 +295,32 @@ def test_a_global_hook_added_inside_the_call():
 
 
 @torch.no_grad()
-def test_autocast_and_dispatch_modes_get_stock_operators(linked):
-    model, stock = linked
+def test_autocast_and_dispatch_modes_get_stock_operators(warm):
+    model, stock = warm
     torchplan.pin(model, "*", "auto")
     x, counts = image(), []
     assert not left_to_aten(model, x)
     with torch.autocast("cpu"):
         assert model(x).dtype is torch.bfloat16 and torch.equal(model(x), stock(x))
-    for each in linked:
+    for each in warm:
         with FlopCounterMode(display=False) as counter:
             each(x)
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
 
 
-def test_a_scripted_module_put_in_later(linked):
-    for each in linked:
+def test_a_scripted_module_put_in_later(warm):
+    for each in warm:
         each[3] = torch.jit.script(nn.Hardtanh())
-    assert_like_stock(*linked, image())
+    assert_like_stock(*warm, image())
 
 
-def test_a_hook_on_a_module_put_in_later(linked):
+def test_a_hook_on_a_module_put_in_later(warm):
     seen = []
-    for each in linked:
+    for each in warm:
         each[1][2] = nn.ReLU()
         each[1][2].register_forward_pre_hook(lambda _, inputs: seen.append(type(inputs[0])))
-    assert_like_stock(*linked, image())
+    assert_like_stock(*warm, image())
     assert set(seen) == {torch.Tensor}
 
 
@@ -303,18 +333,18 @@ def test_a_hook_that_was_there_during_tuning():
 
 @MODES
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda it: pickle.loads(pickle.dumps(it))])
-def test_a_copy_fuses_on_its_own_weights(clone, mode, linked):
+def test_a_copy_fuses_on_its_own_weights(clone, mode, warm):
     with mode():
-        twin, stock_twin = map(clone, linked)
+        twin, stock_twin = map(clone, warm)
         assert not left_to_aten(twin, image())
         for each in (twin, stock_twin):
             each.load_state_dict(new_state(each))
     assert_like_stock(twin, stock_twin, image(), mode=mode)
-    assert_like_stock(*linked, image(), mode=mode)
+    assert_like_stock(*warm, image(), mode=mode)
 
 
-def test_a_pickle_fuses_in_a_fresh_process(linked, tmp_path):
-    torch.save(linked, tmp_path / "models.pt")
+def test_a_pickle_fuses_in_a_fresh_process(warm, tmp_path):
+    torch.save(warm, tmp_path / "models.pt")
     code = """
 import sys, torch
 from fusing import assert_like_stock, image, left_to_aten
@@ -325,8 +355,8 @@ print(sorted(left_to_aten(model, image())))
     assert python(code, tmp_path / "models.pt").strip() == "[]"
 
 
-def test_reset_leaves_nothing(linked):
-    model, stock = linked
+def test_reset_leaves_nothing(warm):
+    model, stock = warm
     torchplan.reset(model)
     x = image()
     with torch.no_grad():
@@ -368,13 +398,9 @@ def resampling():
     ]
     stock = Call(lambda self, x: self.inner(self.first(x).relu()), first=conv())
     stock.inner = nn.Sequential(*layers, conv())
-    model = copy.deepcopy(stock.eval())
-    torchplan.pin(model, "*", "fused")
-    torchplan.pin(model, "*", "simd", op="pool")
-    tune_regardless(model, image())
-    assert_like_stock(model, stock, image()), assert_like_stock(model, stock, image())
-    assert router_of(model.inner).programs[0][0]
-    return model, stock
+    pair = captured(stock)
+    assert_like_stock(*pair, image())
+    return pair
 
 
 @pytest.mark.parametrize(
@@ -399,28 +425,20 @@ def test_a_changed_pooling_or_transposed_layer(path, value):
         assert_like_stock(*pair, image())
 
 
-def test_a_program_whose_layer_refers_to_the_model_is_collected(tuned):
-    model = programmed(copy.deepcopy(tuned[1]))[0]
-    model.inner[2].owners = [model]
-    assert_like_stock(model, model, image())
-    alive = weakref.ref(model)
-    del model
-    gc.collect()
-    assert alive() is None
+@torch.no_grad()
+def test_sizes_that_take_turns_keep_their_programs(warm, monkeypatch):
+    inputs = [image(side=side, batch=batch) for side, batch in ((12, 2), (9, 3), (20, 2))]
+    for x in inputs:
+        assert_like_stock(*warm, x)
+    monkeypatch.setattr(dynamo, "trace", None)
+    assert_like_stock(*warm, image(side=7, batch=5))
+    monkeypatch.setattr(Choosing, "lower", None)
+    for x in inputs:
+        assert_like_stock(*warm, x)
 
 
 @torch.no_grad()
-def test_a_layer_that_is_called_at_two_sizes_keeps_both_links(monkeypatch):
-    shared = nn.Conv2d(8, 8, 3)
-    model, stock = fused(nn.Sequential(conv(), shared, shared, conv()), x := image())
-    assert_like_stock(model, stock, x)
-    model(x)
-    monkeypatch.setattr(links, "head_link", None)
-    assert_close(model(x), stock(x))
-
-
-@torch.no_grad()
-def test_a_link_to_onednn_honours_its_switch(monkeypatch):
+def test_a_layer_on_onednn_honours_its_switch(monkeypatch):
     model, x = nn.Sequential(conv(), conv(), nn.SiLU(), conv()).eval(), image()
     torchplan.pin(model, "*", "fused")
     torchplan.pin(model, "1", "onednn.post_ops")

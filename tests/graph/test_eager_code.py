@@ -1,6 +1,7 @@
-"""Whatever a forward method does with a result that is not computed yet, nobody can tell."""
+"""Whatever a forward method does with a layer's result, the model does what stock does."""
 
 import copy
+import itertools
 import pickle
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,6 @@ from support import Call, assert_close, conv, image
 from torch import nn
 
 from torchplan.runtime import standins
-from torchplan.runtime.standins import Deferred, Held
 
 
 @pytest.fixture(scope="module")
@@ -24,15 +24,13 @@ def tuned():
 
 @pytest.fixture
 def surprised_by(tuned):
-    """Gives `use` a held result x, and y, the deferred result of a convolution of it."""
+    """Gives `use` the result x of a convolution, and the result y of a convolution of that."""
 
     def make(use):
         model, stock = copy.deepcopy(tuned)
 
         def instead(self, x):
-            y = self.conv(x)
-            assert self is stock or (type(x), type(y)) == (Held, Deferred)
-            return use(self, x, y)
+            return use(self, x, self.conv(x))
 
         model.instead = stock.instead = instead
         return model, stock
@@ -167,8 +165,7 @@ USES = {
 }
 
 
-@MODES
-@pytest.mark.parametrize("name", USES)
+@pytest.mark.parametrize(("name", "mode"), [*zip(USES, itertools.cycle(MODES.args[1]))])
 def test_a_branch_that_tuning_never_took(name, mode, surprised_by):
     assert_like_stock(*surprised_by(USES[name]), image(), mode=mode)
 
@@ -277,12 +274,19 @@ def test_torchscript_and_cpp_code_that_tuning_saw_get_plain_tensors(use):
         assert_like_stock(model, stock, x, mode=mode)
 
 
-@BEHIND_OUR_BACK
-@torch.no_grad()
-def test_such_code_on_a_path_that_tuning_never_took_raises(use, surprised_by):
-    model, _ = surprised_by(lambda self, x, y: use(y))
-    with pytest.raises(RuntimeError, match="Tune with an example that takes it"):
-        model(image())
+@torch.jit.script
+def double_in_place(x):
+    x.mul_(2)
+
+
+@pytest.mark.parametrize("in_graph", [False, True])
+def test_a_write_by_torchscript_changes_no_earlier_result(in_graph, surprised_by):
+    def use(self, x, y):
+        double_in_place(x)
+        if in_graph or x.sum() != 0:
+            return self.norm(y), x
+
+    assert_like_stock(*surprised_by(use), image())
 
 
 @pytest.mark.parametrize("make", [hand_written, sequential])

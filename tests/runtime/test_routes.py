@@ -1,4 +1,4 @@
-"""A layer that is changed, or called differently, after its lane was made does what stock does."""
+"""A layer that is changed, or called differently, after its route was found does what stock does."""
 
 import copy
 
@@ -9,8 +9,7 @@ from support import assert_close, conv, image
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchplan
-from torchplan.attaching.attach import router_of
-from torchplan.runtime.router import Router
+from torchplan.runtime import router
 
 
 @pytest.fixture
@@ -18,13 +17,12 @@ def warm():
     stock = conv().eval()
     torchplan.pin(layer := copy.deepcopy(stock), "*", "direct")
     assert_like_stock(layer, stock, image())
-    assert router_of(layer).lane
     return layer, stock
 
 
 @torch.no_grad()
-def test_a_warm_layer_needs_no_router(warm, monkeypatch):
-    monkeypatch.setattr(Router, "dispatch", None)
+def test_a_warm_layer_finds_no_route_again(warm, monkeypatch):
+    monkeypatch.setattr(router, "find_route", None)
     assert_close(*(each(torch.ones(image().shape)) for each in warm))
 
 

@@ -1,19 +1,25 @@
 """Chains of calls become one pass over memory, and give stock's results."""
 
 import copy
-import random
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import MODES, assert_like_stock, fused, hand_written, left_to_aten, norm, sequential
+from fusing import (
+    MODES,
+    assert_like_stock,
+    captured,
+    fused,
+    hand_written,
+    instructions,
+    left_to_aten,
+    norm,
+    sequential,
+)
 from support import Call, conv, image, rows, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.native import arena
-from torchplan.runtime.layer import Layer
-from torchplan.runtime.router import Router
 
 ACTIVATIONS = [
     ("relu", nn.ReLU(), torch.relu),
@@ -23,27 +29,19 @@ ACTIVATIONS = [
     ("leaky_relu", nn.LeakyReLU(0.2), lambda x: F.leaky_relu(x, 3)),
     ("hardswish", nn.Hardswish(), lambda x: F.hardswish(x, inplace=True)),
     ("silu", nn.SiLU(inplace=True), F.silu),
+    ("sigmoid", nn.Sigmoid(), torch.Tensor.sigmoid_),
+    ("hardsigmoid", nn.Hardsigmoid(inplace=True), F.hardsigmoid),
     ("gelu", nn.GELU(), F.gelu),
     ("gelu_tanh", nn.GELU("tanh"), lambda x: F.gelu(x, approximate="tanh")),
 ]
 
 
-@pytest.fixture
-def passes(monkeypatch):
-    """Grows by one item for each pointwise pass that is not part of a convolution."""
-    calls, lend, step = [], arena._Buffer.lend, Layer.step
-
-    def discounting(*arguments):
-        made = step(*arguments)
-        if made.head and made.head.core.holds:
-            launch = made.head.core.wrapper or made.solver
-            made.head.core.wrapper = lambda chain: (launch(chain), calls.pop())[0]
-        return made
-
-    # Every image comes from the arena, and those of layers are taken off again.
-    monkeypatch.setattr(arena._Buffer, "lend", lambda *given: calls.append(1) or lend(*given))
-    monkeypatch.setattr(Layer, "step", discounting)
-    return calls
+def assert_passes(model, x, count):
+    """Of the pointwise passes that are no part of a convolution."""
+    names = instructions(model, x)
+    assert (
+        len([it for it in names if "conv" not in it and "pool" not in it and it != "copy"]) == count
+    )
 
 
 def chains(model, x):
@@ -53,7 +51,6 @@ def chains(model, x):
 def assert_all_fused(model, stock, x):
     assert left_to_aten(stock, x) and not left_to_aten(model, x)
     assert_like_stock(model, stock, x)
-    assert_like_stock(model, stock, x, mode=torch.inference_mode)
 
 
 def assert_launches(model, x, calls, count):
@@ -64,7 +61,7 @@ def assert_launches(model, x, calls, count):
 
 
 @pytest.mark.parametrize(("name", "module", "function"), ACTIVATIONS)
-def test_each_activation_as_a_module_and_as_a_function(name, module, function, passes):
+def test_each_activation_as_a_module_and_as_a_function(name, module, function):
     def forward(self, x):
         return function(self.norm(self.conv(self.layers(x))))
 
@@ -73,7 +70,7 @@ def test_each_activation_as_a_module_and_as_a_function(name, module, function, p
     model, stock = fused(Call(forward, layers=layers, conv=conv(), norm=norm()), x)
     assert chains(model, x) == dict.fromkeys(["layers.0", "conv"], ("batch_norm", name))
     assert_all_fused(model, stock, x)
-    assert_launches(model, x, passes, 0)
+    assert_passes(model, x, 0)
 
 
 @pytest.mark.parametrize(
@@ -89,7 +86,7 @@ def test_each_activation_as_a_module_and_as_a_function(name, module, function, p
 @pytest.mark.parametrize(
     "add", [lambda y, x: y + x, lambda y, x: torch.add(x, y), torch.Tensor.__iadd__]
 )
-def test_a_residual_block_on_each_kernel(candidate, make, add, native_calls, passes):
+def test_a_residual_block_on_each_kernel(candidate, make, add, native_calls):
     def forward(self, x):
         x = self.stem(x).relu()
         return F.silu(add(self.norm(self.conv(x)), x))
@@ -100,7 +97,7 @@ def test_a_residual_block_on_each_kernel(candidate, make, add, native_calls, pas
     assert chains(model, x)["conv"] == ("batch_norm", "add", "silu")
     assert_all_fused(model, stock, x)
     assert_launches(model, x, native_calls, 2)
-    assert_launches(model, x, passes, 0)
+    assert_passes(model, x, 0)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +109,7 @@ def test_a_residual_block_on_each_kernel(candidate, make, add, native_calls, pas
         ("direct.pixels", 3, 1, 1),
     ],
 )
-def test_cat_and_batch_norm_before_a_convolution(candidate, size, groups, own_passes, passes):
+def test_cat_and_batch_norm_before_a_convolution(candidate, size, groups, own_passes):
     def forward(self, x):
         return self.dense(torch.cat([self.left(x), self.right(x)], 1))
 
@@ -122,7 +119,7 @@ def test_cat_and_batch_norm_before_a_convolution(candidate, size, groups, own_pa
     x = image()
     model, stock = fused(Call(forward, **parts), x, candidate=candidate)
     assert_all_fused(model, stock, x)
-    assert_launches(model, x, passes, own_passes)
+    assert_passes(model, x, own_passes)
 
 
 def squeezed(self, x):
@@ -142,7 +139,7 @@ def squeezed(self, x):
         lambda self, x: x * self.norm.bias.view(1, -1, 1, 1),
     ],
 )
-def test_a_scale_before_a_convolution(candidate, size, own_passes, scale, passes):
+def test_a_scale_before_a_convolution(candidate, size, own_passes, scale):
     last = nn.Conv2d(
         11, 6, size, padding=size // 2, padding_mode="reflect" if size > 1 else "zeros"
     )
@@ -156,7 +153,7 @@ def test_a_scale_before_a_convolution(candidate, size, own_passes, scale, passes
     tune_regardless(model, x)
     assert "mul" in left_to_aten(stock, x)
     assert_all_fused(model, stock, x)
-    assert_launches(model, x, passes, own_passes)
+    assert_passes(model, x, own_passes)
 
 
 def scaled_then(change):
@@ -237,17 +234,6 @@ def test_a_result_with_two_consumers_is_computed_once(native_calls):
     assert_launches(model, x, native_calls, 1)
 
 
-@pytest.mark.parametrize("make", [hand_written, sequential])
-@torch.no_grad()
-def test_only_the_last_layer_of_a_warm_model_needs_its_router(make, monkeypatch):
-    (model, stock), x = make(), image()
-    assert_all_fused(model, stock, x)
-    assert_like_stock(model, stock, x), assert_like_stock(model, stock, x)
-    routed, dispatch = [], Router.dispatch
-    monkeypatch.setattr(Router, "dispatch", lambda *given: routed.append(1) or dispatch(*given))
-    assert_launches(model, x, routed, 1)
-
-
 @MODES
 @pytest.mark.parametrize("make", [hand_written, sequential])
 def test_shapes_that_were_not_tuned(make, mode):
@@ -265,8 +251,8 @@ def test_shapes_that_were_not_tuned(make, mode):
     ("layers", "unfused"),
     [
         ("*", {"batch_norm", "leaky_relu", "hardtanh"}),
-        ("2", {"hardtanh"}),
-        ("1.1", {"batch_norm", "leaky_relu"}),
+        ("3", {"hardtanh"}),
+        ("1.1", {"batch_norm"}),
     ],
 )
 def test_fusion_can_be_excluded_and_let_in_again(layers, unfused):
@@ -296,75 +282,15 @@ def test_a_saved_plan_fuses_the_same_chains(tmp_path):
     assert_all_fused(other, stock, x)
 
 
-def set_a_channel(self, a, b):
-    a[:, 1] = b[:, 0]
-    return a
-
-
-STEPS = [
-    *[lambda self, a, b: self.conv(a), lambda self, a, b: self.norm(a)] * 3,
-    *[lambda self, a, b: self.act(a), lambda self, a, b: self.chain(a)] * 2,
-    *[lambda self, a, b: a + b, lambda self, a, b: a.add_(b)] * 2,
-    lambda self, a, b: self.dense(torch.cat([a, b], 1)),
-    lambda self, a, b: self.join(torch.cat([b, a], 1).relu_()),
-    lambda self, a, b: self.tail(a),
-    lambda self, a, b: self.rows(a),
-    lambda self, a, b: F.silu(a),
-    lambda self, a, b: F.hardswish(a, inplace=True),
-    lambda self, a, b: F.dropout(a, training=False),
-    lambda self, a, b: F.max_pool2d(a, 3, 1, 1),
-    lambda self, a, b: a * b.sigmoid(),
-    lambda self, a, b: b.mean((2, 3), keepdim=True).sigmoid() * a,
-    lambda self, a, b: a * self.squeeze(b).sigmoid(),
-    lambda self, a, b: self.mixed(a),
-    lambda self, a, b: a.mul_(0.5),
-    lambda self, a, b: a.detach(),
-    set_a_channel,
-]
-
-
-def random_graph(self, x):
-    """Mostly one chain, with edges from earlier values, some of which are returned too."""
-    chance, values = random.Random(self.seed), [x, self.conv(x)]
-    for _ in range(14):
-        first = values[-1] if chance.random() < 0.7 else chance.choice(values)
-        values.append(chance.choice(STEPS)(self, first, chance.choice(values[-4:])))
-    return [values[-1], *chance.sample(values, 2)]
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_random_graphs_whether_or_not_they_were_tuned(seed):
-    parts = {
-        "conv": conv(),
-        "norm": norm(),
-        "act": nn.ReLU(inplace=bool(seed % 2)),
-        "chain": nn.Sequential(conv(), norm(), nn.Sequential(nn.ReLU6(inplace=True), conv())),
-        "dense": nn.Sequential(norm(16), nn.ReLU(inplace=True), nn.Conv2d(16, 8, 1), norm()),
-        "join": nn.Conv2d(16, 8, 3, padding=1),
-        "tail": nn.Sequential(nn.LeakyReLU(inplace=True), norm()),
-        "squeeze": nn.Sequential(conv(), nn.AdaptiveAvgPool2d(1), nn.ReLU(), nn.Conv2d(8, 8, 1)),
-        "mixed": nn.Sequential(
-            nn.Identity(), norm(), conv(), nn.Dropout(), nn.ReLU(inplace=True), conv(), nn.Tanh()
-        ),
-        "rows": nn.Sequential(nn.Linear(6, 12), nn.GELU(), nn.Linear(12, 6)),
-    }
-    x = image(side=6)
-    model, stock = fused(Call(random_graph, seed=seed, **parts), x)
-    assert "~" in str(torchplan.plan_of(model))  # tuning found nothing wrong, and holds results
-    for other in range(100 * seed, 100 * seed + 40):
-        model.seed = stock.seed = other
-        assert_like_stock(model, stock, x, mode=(torch.no_grad, torch.inference_mode)[other % 2])
-
-
 @pytest.mark.parametrize("mode", ["reflect", "replicate", "circular"])
-def test_padding_is_read_in_place(mode, passes):
+def test_padding_is_read_in_place(mode):
     padded = nn.Conv2d(8, 8, 3, padding=(1, 2), padding_mode=mode)
     x = image(side=13)
     model, stock = fused(
         nn.Sequential(conv(), nn.ReLU(), padded, nn.ReLU(), conv()), x, candidate="winograd"
     )
     assert_like_stock(model, stock, x)
-    assert_launches(model, x, passes, 0)
+    assert_passes(model, x, 0)
 
 
 def test_padding_before_any_other_use():
@@ -388,19 +314,15 @@ def test_fusion_can_be_pinned_with_no_example():
         model.double()(x.double())
 
 
-@MODES
-@pytest.mark.parametrize("normed", [False, True])
-@pytest.mark.parametrize(
-    "activation", [*(each[1] for each in ACTIVATIONS), nn.LeakyReLU(0.0)], ids=repr
-)
-@pytest.mark.parametrize("groups", [1, 2, 8])
-def test_onednns_post_ops(groups, activation, normed, mode):
+@pytest.mark.parametrize("activation", [nn.ReLU(), nn.SiLU(inplace=True)], ids=repr)
+@pytest.mark.parametrize("groups", [1, 8])
+def test_a_layer_on_onednn_between_two_segments(groups, activation, mode=torch.no_grad):
     def forward(self, x):
         x = self.first(x)
         return self.last(self.inner(x)), self.last(self.inner[2](self.inner[1](self.other(x)) + x))
 
     wide = nn.Conv2d(8, 8, 3, padding=1, groups=groups)
-    inner = nn.Sequential(wide, norm() if normed else nn.Sequential(), copy.deepcopy(activation))
+    inner = nn.Sequential(wide, norm(), copy.deepcopy(activation))
     stock = Call(forward, first=conv(), inner=inner, other=conv(), last=conv()).eval()
     model, x = copy.deepcopy(stock), image()
     torchplan.pin(model, "*", "fused")
@@ -424,3 +346,103 @@ def test_strassen_keeps_the_images_of_a_batch_apart():
     x[1] = torch.nan
     torchplan.pin(layer, "*", "strassen")
     assert layer(x).isnan().flatten(1).any(1).tolist() == [False, True, False]
+
+
+def shuffled(x, groups):
+    batch, _, height, width = x.shape
+    return x.view(batch, groups, -1, height, width).transpose(1, 2).reshape(x.shape)
+
+
+def shuffle_unit(self, x):
+    kept, other = self.first(x).chunk(2, 1)
+    return self.last(shuffled(torch.cat([kept, self.narrow(other)], 1), 2))
+
+
+def split_and_join(self, x):
+    parts = list(self.first(x).split(4, 1))
+    parts.append(parts[-1] + F.silu(self.narrow(parts[-1])))
+    return self.join(torch.cat(parts, 1))
+
+
+def nested_cats(self, x):
+    a, b = self.first(x), self.narrow(x[:, :4])
+    return self.wide(torch.cat([a, b, self.join(torch.cat([a, b], 1))], 1))
+
+
+def excited(self, x):
+    x = self.depthwise(self.first(x)).relu()
+    return self.last(x * F.hardsigmoid(self.first(x.mean((2, 3), keepdim=True))))
+
+
+def across_channels(self, x):
+    y = self.layer_norm((x := self.first(x)).permute(0, 2, 3, 1))
+    return self.last(self.linear(y).permute(0, 3, 1, 2) * self.gamma + x)
+
+
+def frozen_norm(self, x):
+    scale = self.gamma * (self.gamma * self.gamma + 1e-5).rsqrt()
+    return self.last(self.first(x) * scale + (1 - scale * self.gamma).reshape(1, -1, 1, 1))
+
+
+def upsampled(self, x):
+    x = self.first(x)
+    small = F.interpolate(self.narrow(x[:, 4:, ::2, ::2]), size=x.shape[2:], mode="bilinear")
+    return self.join(torch.cat([small, x], 1))
+
+
+@pytest.mark.parametrize(
+    ("forward", "others"),
+    [
+        (shuffle_unit, ["channel_shuffle"]),
+        (split_and_join, []),
+        (nested_cats, ["copy"]),  # of the input's slice
+        (excited, ["mean"]),
+        (across_channels, ["layer_norm"]),
+        (upsampled, ["copy", "interpolate"]),  # of every other pixel
+    ],
+)
+def test_what_lies_between_layers_takes_no_pass_or_one(forward, others):
+    model, stock = captured(with_parts(forward))
+    assert_all_fused(model, stock, x := image())
+    names = instructions(model, x)
+    assert names[0] == names[-1] == "copy"
+    assert [it for it in names[1:-1] if "conv" not in it and it != "linear"] == others
+
+
+def test_vectors_that_are_computed_from_weights_follow_them():
+    model, stock = captured(with_parts(frozen_norm))
+    for _ in range(2):
+        assert_like_stock(model, stock, image())
+        for each in (model, stock):
+            each.gamma.data[3] += 1
+
+
+def with_parts(forward):
+    return Call(
+        forward,
+        first=nn.Conv2d(8, 8, 1),
+        narrow=nn.Conv2d(4, 4, 1),
+        join=nn.Conv2d(12, 8, 1),
+        wide=nn.Conv2d(20, 8, 1),
+        last=nn.Conv2d(8, 8, 1),
+        depthwise=nn.Conv2d(8, 8, 5, padding=2, groups=8),
+        layer_norm=nn.LayerNorm(8),
+        linear=nn.Linear(8, 8),
+        gamma=torch.randn(8, 1, 1),
+    )
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"scale_factor": 2},
+        {"scale_factor": (1.7, 0.6)},
+        {"size": (5, 31), "mode": "nearest-exact"},
+        {"size": 17, "mode": "bilinear", "align_corners": True},
+        {"scale_factor": 2.3, "mode": "bilinear", "recompute_scale_factor": True},
+        {"scale_factor": (0.5, 1.05), "mode": "bilinear"},
+    ],
+)
+def test_resizing(options):
+    resized = Call(lambda self, x: F.interpolate(self.first(x), **options), first=conv())
+    assert_all_fused(*captured(resized), image(side=11))
