@@ -109,6 +109,7 @@ struct Program {
 // The memory of one run.
 struct Frame {
   float *arena, *workspace;
+  Index workspace_floats;
   float* const* arguments;  // inputs and outputs
   float* const* constants;  // packed weights, folded norms and tables
 };

@@ -113,6 +113,7 @@ class Executor {
                              frame_ ? frame_->workspace : nullptr};
     operands.strides = {conv.input.image.stride, conv.residual.stride, conv.output.stride};
     operands.row_sums = at(conv.row_sums);
+    operands.workspace_room = frame_ ? frame_->workspace_floats : 0;
     return operands;
   }
 

@@ -97,10 +97,11 @@ void bind_programs(nb::module_& module) {
       .def(
           "run",
           [](const Program& program, const Addresses& arguments, const Constants& constants,
-             Address arena, Address workspace, int threads, Index first, Index end, bool timed) {
+             Address arena, Address workspace, Index room, int threads, Index first, Index end,
+             bool timed) {
             std::vector<double> seconds(timed ? end - first : 0);
             const Constants given(arguments);
-            const Frame frame = {floats(arena), floats(workspace), given.addresses.data(),
+            const Frame frame = {floats(arena), floats(workspace), room, given.addresses.data(),
                                  constants.addresses.data()};
             run(program, frame, team(threads), first, end, timed ? seconds.data() : nullptr);
             return seconds;

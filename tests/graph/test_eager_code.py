@@ -283,8 +283,7 @@ def double_in_place(x):
 def test_a_write_by_torchscript_changes_no_earlier_result(in_graph, surprised_by):
     def use(self, x, y):
         double_in_place(x)
-        if in_graph or x.sum() != 0:
-            return self.norm(y), x
+        return (self.norm(y), x) if in_graph or x.sum() != 0 else None
 
     assert_like_stock(*surprised_by(use), image())
 

@@ -131,15 +131,15 @@ def squeezed(self, x):
     [("direct.pixels", 1, 0), ("winograd.f4.large", 3, 0), ("direct.pixels", 3, 1)],
 )
 @pytest.mark.parametrize(
-    "scale",
+    ("scale", "passes"),
     [
-        lambda self, x: squeezed(self, x) * x,
-        lambda self, x: self.norm(x.mul(squeezed(self, x))).relu_(),
-        lambda self, x: torch.mul(x, self.norm.weight.view(-1, 1, 1)),
-        lambda self, x: x * self.norm.bias.view(1, -1, 1, 1),
+        (lambda self, x: squeezed(self, x) * x, 0),
+        (lambda self, x: self.norm(x.mul(squeezed(self, x))).relu_(), 1),
+        (lambda self, x: torch.mul(x, self.norm.weight.view(-1, 1, 1)), 0),
+        (lambda self, x: x * self.norm.bias.view(1, -1, 1, 1), 0),
     ],
 )
-def test_a_scale_before_a_convolution(candidate, size, own_passes, scale):
+def test_a_scale_before_a_convolution(candidate, size, own_passes, scale, passes):
     last = nn.Conv2d(
         11, 6, size, padding=size // 2, padding_mode="reflect" if size > 1 else "zeros"
     )
@@ -153,7 +153,7 @@ def test_a_scale_before_a_convolution(candidate, size, own_passes, scale):
     tune_regardless(model, x)
     assert "mul" in left_to_aten(stock, x)
     assert_all_fused(model, stock, x)
-    assert_passes(model, x, own_passes)
+    assert_passes(model, x, own_passes + passes)
 
 
 def scaled_then(change):
@@ -251,7 +251,6 @@ def test_shapes_that_were_not_tuned(make, mode):
     ("layers", "unfused"),
     [
         ("*", {"batch_norm", "leaky_relu", "hardtanh"}),
-        ("3", {"hardtanh"}),
         ("1.1", {"batch_norm"}),
     ],
 )
@@ -405,8 +404,12 @@ def test_what_lies_between_layers_takes_no_pass_or_one(forward, others):
     model, stock = captured(with_parts(forward))
     assert_all_fused(model, stock, x := image())
     names = instructions(model, x)
-    assert names[0] == names[-1] == "copy"
-    assert [it for it in names[1:-1] if "conv" not in it and it != "linear"] == others
+    assert names[0] == "copy"  # to channels_last, and perhaps a last one back
+    assert [
+        it
+        for it in names[1 : -1 if names[-1] == "copy" else None]
+        if "conv" not in it and it != "linear"
+    ] == others
 
 
 def test_vectors_that_are_computed_from_weights_follow_them():

@@ -132,7 +132,7 @@ def test_a_model_that_never_repeats_itself_stops_being_captured():
         return self.block(x) * sum(self.seen)
 
     model, stock = captured(Call(forward, block=Block(), seen=[]))
-    for _ in range(5):
+    for _ in range(6):
         assert_like_stock(model, stock, image())
     found = graphs(model, image())
     assert "its calls differ" in found[""]["uncaptured"] and found["block"]["native_calls"] == 1
@@ -166,9 +166,9 @@ def test_calls_in_a_modules_other_methods_keep_its_pin():
     def forward(self, x):
         return self.third.forward(self.second(self.first.helper(x)))
 
-    model, stock = captured(Call(forward, first=WithHelper(), second=WithHelper(), third=conv()))
-    for each in (model, stock):
-        each.second.forward = each.second.helper
+    model = Call(forward, first=WithHelper(), second=WithHelper(), third=conv())
+    model.second.forward = model.second.helper
+    model, stock = captured(model)
     for name, tile in (("first", 2), ("second", 4), ("third", 6)):
         torchplan.pin(model, name, f"winograd.f{tile}.small")
     assert_like_stock(model, stock, x := image())
@@ -178,7 +178,7 @@ def test_calls_in_a_modules_other_methods_keep_its_pin():
 
 def test_a_planned_module_outside_the_tree_keeps_its_pin(native_calls):
     torchplan.pin(outsider := conv().eval(), "*", "winograd.f2")
-    model, stock = captured(Call(lambda self, x: outsider(self.block(x)), block=Block()))
+    model, _ = captured(Call(lambda self, x: outsider(self.block(x)), block=Block()))
     native_calls.clear()
     with torch.no_grad():
         model(image()), native_calls.clear(), model(image())

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from torchplan.capture import dynamo
 from torchplan.capture.tree import Tree
-from torchplan.graph.partition import functionalize
+from torchplan.graph.partition import functionalize, hoist_fills
 from torchplan.native import private
 from torchplan.runtime import gate
 from torchplan.runtime.executable import Layers, executable
@@ -18,7 +18,7 @@ from torchplan.runtime.router import Router
 from torchplan.runtime.standins import Held, as_stock_sees, current_region, in_new_region, settle
 from torchplan.trees import tensors_in
 
-MOST_CAPTURES = 6  # of one module, with those that fail
+MOST_CAPTURES = 8  # of one module, with those that fail
 
 _GLOBAL_HOOKS = private.hook_tables(nn.Module()) + private.hook_tables(nn.Module(), "backward")
 _lock = threading.RLock()
@@ -46,16 +46,19 @@ class _Capture:
     def __init__(self, tree: Tree, key: str, args: Any, kwargs: Any) -> None:
         started = time.perf_counter()
         self.trace = dynamo.trace(tree, key, args, kwargs)
+        hoist_fills(self.trace.graph)
         functionalize(self.trace.graph)
         self._description = tree.describe(self.trace.reads)
         self.look: _Look | None = None
         self.seconds = time.perf_counter() - started
 
     def function_for(self, module: nn.Module, arguments: dict[str, Any]) -> Function | None:
+        if not self.trace.accepts(arguments):
+            return None
         look = self.look
         if look is None or not look.guard.holds(module):
             look = self.look = self._look_again(Tree(module), look)
-        return look.function if look.function and self.trace.accepts(arguments) else None
+        return look.function
 
     def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
         guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
@@ -71,7 +74,7 @@ class Graphs:
     """It refers to no module that owns it, and is never copied or pickled."""
 
     def __init__(self) -> None:
-        self.captures: list[_Capture] = []  # the last that was used comes first
+        self.captures: list[_Capture] = []
         self.failure = ""  # why no further capture is tried
         self._key, self._attempts = dynamo.new_key(), 0
         self._refusal: _Refusal | None = None
@@ -102,7 +105,9 @@ class Graphs:
         # A capture has just failed. If the call raises, it was at fault. If it changes the module,
         # as a first call that fills a cache does, the next may take a path that can be captured.
         before = Tree(module).guard(None)
+        self._attempts -= 1
         result = by_layer(module, args, kwargs)
+        self._attempts += 1
         if before.holds(module):
             self.failure = reason
         else:
@@ -117,8 +122,6 @@ class Graphs:
         captures, attempts = self.captures, self._attempts
         for capture in captures:
             if function := capture.function_for(module, arguments):
-                if capture is not captures[0]:
-                    self.captures = sorted(self.captures, key=lambda it: it is not capture)
                 return function, ""
         if attempts >= MOST_CAPTURES:
             self.failure = self.failure or f"its calls differ from the {attempts} that were traced"
@@ -142,7 +145,7 @@ class Graphs:
             capture = _Capture(Tree(module), self._key, arguments["args"], arguments["kwargs"])
             if not (function := capture.function_for(module, arguments)):
                 return None, "it depends on something that no guard can follow"
-            self.captures = [capture, *self.captures]
+            self.captures = [*self.captures, capture]
             return function, ""
         except dynamo.CaptureError as error:
             return None, str(error)

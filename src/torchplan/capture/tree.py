@@ -54,7 +54,7 @@ class Tree:
     def obstacle(self) -> str:
         """Why the root cannot be captured as it is now, or nothing."""
         for name, module in self.modules.items():
-            where = f"{name!r}" if name else "it"
+            where = repr(name) if name else "the module"
             if private.is_compiled(module) and name:
                 return f"{where} is scripted or compiled"
             if isinstance(module, _OPAQUE):

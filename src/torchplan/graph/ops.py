@@ -17,7 +17,7 @@ from torch.fx import Node
 from torch.fx.node import map_arg
 
 from torchplan.graph.facts import facts_of
-from torchplan.native import pointwise
+from torchplan.native import pointwise, private
 from torchplan.native.pointwise import ACTIVATIONS, Activation
 from torchplan.problem import Shape
 
@@ -130,6 +130,7 @@ class LayerNorm(Op):
 
 Reader = Callable[..., Op | None]
 _READERS: dict[Any, Reader] = {}
+_SPACES = (torch, F, private.built_in_functional, operator)
 _MOST_AXES = 6  # csrc/core.h's
 
 
@@ -137,7 +138,7 @@ def _spellings(names: str) -> Iterator[Any]:
     """A node's target is a function, or the name of a method."""
     for name in names.split():
         yield name
-        yield from filter(None, (getattr(space, name, None) for space in (torch, F, operator)))
+        yield from filter(None, (getattr(space, name, None) for space in _SPACES))
 
 
 def _reads(names: str) -> Callable[[Reader], Reader]:
@@ -259,9 +260,9 @@ def _arithmetic(kind: int) -> Reader:
     return read
 
 
-_reads("add add_ iadd")(_arithmetic(ADD))
+_reads("add add_ iadd __add__ __iadd__")(_arithmetic(ADD))
 _reads("sub sub_ isub")(_arithmetic(SUBTRACT))
-_reads("mul mul_ imul")(_arithmetic(MULTIPLY))
+_reads("mul mul_ imul __mul__ __imul__")(_arithmetic(MULTIPLY))
 _reads("div div_ truediv itruediv")(_arithmetic(DIVIDE))
 
 

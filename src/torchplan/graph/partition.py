@@ -1,6 +1,6 @@
 """Cuts a graph into segments that the executor can run, with torch calls between them.
 
-Nothing is reordered, and a segment is a pure function of its inputs.
+No call moves past one that it could affect, and a segment is a pure function of its inputs.
 """
 
 import itertools
@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import torch
 from torch.fx import Graph, Node
 
 from torchplan.graph import ops
@@ -19,6 +20,8 @@ from torchplan.graph.ops import Op, Value
 MUTATES = "mutates"  # it writes to memory that others can see
 WHY = "why"  # it is a torch call, for this reason
 BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only segments read it
+
+_FILLS = (torch.zeros, torch.ones, torch.full, torch.arange)
 
 
 class Partition(NamedTuple):
@@ -32,6 +35,14 @@ def writes_in_place(node: Node) -> bool:
     """Whether it may have changed the tensor that it was given, and returns."""
     facts, first = facts_of(node), node.args[0] if node.args else None
     return facts.written and isinstance(first, Node) and facts_of(first).tensor == facts.tensor
+
+
+def hoist_fills(graph: Graph) -> None:
+    """Makes filled tensors of fixed sizes first, where that cuts no segment in two."""
+    first = next(node for node in graph.nodes if node.op != "placeholder")
+    for node in [*graph.nodes]:
+        if node.target in _FILLS and not node.all_input_nodes and node is not first:
+            first.prepend(node)
 
 
 def functionalize(graph: Graph) -> None:

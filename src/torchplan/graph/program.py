@@ -91,4 +91,4 @@ class Program:
         arena = memory.scratch(self._floats)
         steps = (0, len(self.work)) if only is None else (only, only + 1)
         places = (arguments, binding.addresses, arena, arena + 4 * self._arena)
-        return self._core.run(*places, self._threads, *steps, timed)
+        return self._core.run(*places, self._floats - self._arena, self._threads, *steps, timed)

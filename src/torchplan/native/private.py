@@ -258,6 +258,8 @@ def hide_from_dynamo(code: CodeType) -> None:
         frames.set_code_exec_strategy(code, frames._FrameExecStrategy(skip, skip))
 
 
+built_in_functional = find("_C._nn")  # what Dynamo finds inside some of torch.nn.functional
+
 _select_conv_backend = find("_C._select_conv_backend")
 _conv_memory_format = find("_C._conv_determine_backend_memory_format")
 

@@ -54,7 +54,7 @@ class Layers:
         if not (layer.observer and node.meta.get(WHY)):
             return None
         layer.observer.left_outside(self.root, layer, _name(target), node.meta[WHY])
-        if isinstance(target, str) and facts_of(node.all_input_nodes[0]).shape is None:
+        if isinstance(target, str) and not hasattr(Tensor, target):
             return None
         function = getattr(Tensor, target) if isinstance(target, str) else target
         return functools.partial(layer.observer.host_call, layer, _name(target), function)

@@ -67,7 +67,6 @@ class _Runner:
     def __init__(self, lowered: Lowered, layers: Any, inputs: int) -> None:
         self._lowered, self._layers, self._inputs = lowered, layers, inputs
         self._binding: Binding | None = None
-        self._run = flushing(lowered.program.run) if lowered.flushes else lowered.program.run
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         results = self.results(arguments, True)
@@ -93,15 +92,16 @@ class _Runner:
             addresses = [
                 *map(Tensor.data_ptr, [*map(arguments.__getitem__, lowered.inputs), *results])
             ]
+        run = flushing(lowered.program.run) if lowered.flushes else lowered.program.run
         if watched and (observer := self._layers.root.observer):
-            seconds = self._run(addresses, binding, timed=True)
+            seconds = run(addresses, binding, timed=True)
             observer.program_ran(self._layers, lowered, seconds)
         elif watched and private.is_profiling():
             for at in range(len(lowered.program.work)):
                 with record_function(self._label(at)):
-                    self._run(addresses, binding, at)
+                    run(addresses, binding, at)
         else:
-            self._run(addresses, binding)
+            run(addresses, binding)
         return results
 
     def _label(self, instruction: int) -> str:
