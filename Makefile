@@ -9,7 +9,7 @@ PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 CXX_SOURCES := $(shell find csrc cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test sweep lint format bench test-asan test-emulated test-oldest clean
-.PHONY: gpu-wheels has-gpu test-gpu bench-gpu
+.PHONY: test-tsan fuzz gpu-wheels has-gpu test-gpu bench-gpu
 
 build: $(VENV)/.built
 
@@ -49,6 +49,17 @@ test-asan: $(VENV)/.built $(VENV)/.extra-test
 	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	  ASAN_OPTIONS=detect_leaks=0 LD_LIBRARY_PATH=$(SITE)/nvidia/cudnn/lib \
 	  PYTHONPATH=build/asan/site:$(SITE) $(BIN)/python -S -m pytest -q -m native --capture=sys $(TESTS)
+
+# Several threads on one program, each with threads of its own, under ThreadSanitizer.
+test-tsan:
+	cmake -S tests/native -B build/tsan -DTORCHPLAN_SANITIZE=thread
+	cmake --build build/tsan --parallel 2 --target threads
+	TSAN_OPTIONS=halt_on_error=1 build/tsan/threads
+
+# Random models, tuned and then changed at random, against stock.
+MINUTES ?= 5
+fuzz: $(VENV)/.built $(VENV)/.extra-test
+	PYTHONPATH=tests $(BIN)/python tests/fuzzing.py $(MINUTES) $(SEED)
 
 # NEON under QEMU (Debian: qemu-user and g++-aarch64-linux-gnu), and AVX-512's geometry on SSE2.
 test-emulated:

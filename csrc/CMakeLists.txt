@@ -1,5 +1,5 @@
 # torchplan_core: the executor, and the kernels once for each instruction set, with no Python and no torch.
-option(TORCHPLAN_SANITIZE "Build with AddressSanitizer" OFF)
+set(TORCHPLAN_SANITIZE OFF CACHE STRING "Build with a sanitizer: thread, or ON for addresses")
 option(TORCHPLAN_WIDE "Give the baseline kernels AVX-512's geometry, for tests" OFF)
 
 add_library(torchplan_core STATIC isa.cpp memory.cpp executor/run.cpp executor/watch.cpp)
@@ -7,7 +7,8 @@ target_include_directories(torchplan_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(torchplan_core PUBLIC cxx_std_17)
 set_target_properties(torchplan_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 if(TORCHPLAN_SANITIZE)
-  set(sanitize -fsanitize=address -fno-omit-frame-pointer)
+  string(REPLACE ON address sanitizer ${TORCHPLAN_SANITIZE})
+  set(sanitize -fsanitize=${sanitizer} -fno-omit-frame-pointer)
   target_compile_options(torchplan_core PUBLIC ${sanitize})
   target_link_options(torchplan_core PUBLIC ${sanitize})
 endif()

@@ -15,7 +15,11 @@ _DENORMAL_SAMPLE = 2048
 
 
 def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> float:
-    """The largest difference as a share of the largest expected value, where that is finite."""
+    """The largest difference as a share of the largest expected value, where that is finite.
+
+    What is expected to be infinite must not be finite, and what is too large for the type of
+    `actual` may be infinite.
+    """
     if actual.shape != expected.shape:
         return math.inf
     if expected.numel() == 0:
@@ -24,11 +28,15 @@ def relative_error(actual: Tensor, expected: Tensor, floor: float = 0.0) -> floa
         return 0.0 if torch.equal(actual, expected) else math.inf
     common = torch.promote_types(expected.dtype, torch.float32)
     difference, scale = 0.0, floor
+    most = torch.finfo(actual.dtype if actual.is_floating_point() else common).max
     for got, wanted in _pieces(actual.detach(), expected.detach()):
         got, wanted = got.to(common), wanted.to(common)
         largest = float(wanted.abs().max())
-        if not largest < math.inf:
-            got, wanted = (each.where(wanted.isfinite(), 0) for each in (got, wanted))
+        if not largest <= most:
+            if (wanted.isinf() & got.isfinite()).any():
+                return math.inf
+            usual = wanted.isfinite() & ~((wanted.abs() > most) & (got == wanted * math.inf))
+            got, wanted = (each.where(usual, 0) for each in (got, wanted))
             largest = float(wanted.abs().max())
         if math.isnan(gap := float((got - wanted).abs().max())):
             return math.inf

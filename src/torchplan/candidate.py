@@ -13,6 +13,8 @@ from torchplan.problem import Direction, Layout, Problem
 STOCK = "torch"
 FUSED = "fused"  # fusion, in pins and rules. In a report, a call that another took in.
 TWIN = "avx2."  # before a name: the same candidate on narrower vectors
+# The algorithms in which an output's rounding depends on inputs that are no part of its sum.
+TRANSFORMS = ("fft", "strassen", "winograd")
 SAME_AS_STOCK = "it is what stock PyTorch runs"
 
 P = TypeVar("P", bound=Problem)

@@ -58,12 +58,15 @@ class LayerPlan(msgspec.Struct):
     pins: tuple[Pin, ...] = ()  # the last one that applies wins
     rules: dict[str, Rules] = {}  # by operation, on top of those for EVERY_OP
     uncaptured: str = ""  # why tuning could not capture the module as one graph
+    exact: str = ""  # why it must do without the short cuts that would change its answers
 
     def copy(self) -> "LayerPlan":
-        return LayerPlan(dict(self.choices), self.pins, dict(self.rules), self.uncaptured)
+        return LayerPlan(
+            dict(self.choices), self.pins, dict(self.rules), self.uncaptured, self.exact
+        )
 
     def __bool__(self) -> bool:
-        return bool(self.choices or self.pins or self.rules or self.uncaptured)
+        return bool(self.choices or self.pins or self.rules or self.uncaptured or self.exact)
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

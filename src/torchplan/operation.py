@@ -92,6 +92,10 @@ class Operation(ABC, Generic[P]):
         """Candidates that should do better on `problem` than the winner at a far other size."""
         return ()
 
+    def counts(self, problem: P, operands: Operands) -> str:
+        """Why these operands suggest that the result must be exact, or nothing."""
+        return ""
+
     def holdable(self, problem: P) -> bool:
         """Whether the result is one that channels_last would put in another order."""
         return False

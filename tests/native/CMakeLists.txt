@@ -6,3 +6,8 @@ add_subdirectory(../../csrc core)
 add_executable(selftest selftest.cpp)
 target_compile_options(selftest PRIVATE -O2 -Wall -Wextra)
 target_link_libraries(selftest PRIVATE torchplan_core)
+
+find_package(Threads REQUIRED)
+add_executable(threads EXCLUDE_FROM_ALL threads.cpp)
+target_compile_options(threads PRIVATE -O1 -Wall -Wextra)
+target_link_libraries(threads PRIVATE torchplan_core Threads::Threads)

@@ -10,11 +10,15 @@ from torch import Tensor, nn
 from torchplan.attaching import scope
 from torchplan.compiling import capturing
 from torchplan.native import private
+from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.runtime import gate
 from torchplan.runtime.router import Router
 from torchplan.runtime.standins import Held
 
 WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+
+BIAS = "its fast path takes an additive bias for a mask of what to hide"
+_HIDES = -1e4
 
 
 class _Except:
@@ -45,6 +49,9 @@ def must_go_slowly(router: Router) -> bool:
 
 def call(router: Router, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
     """`method` is the module's, bound to it."""
+    if isinstance(module, nn.TransformerEncoderLayer) and _has_bias(args, kwargs):
+        router.layer.plan.exact = BIAS
+        return _slow_path(router, module, method, args, kwargs)
     if must_go_slowly(router):
         return _slow_path(router, module, method, args, kwargs)
     if capturing.current.dispatch:  # a graph has no fast path
@@ -53,6 +60,20 @@ def call(router: Router, module: nn.Module, method: Any, args: Any, kwargs: Any)
     if blind is None or gate.closed():
         return method(*args, **kwargs)
     return scope.in_scope(router, functools.partial(blind, module), args, kwargs)
+
+
+def _has_bias(args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a mask adds anything to the scores but zero, or so much that it hides them."""
+    masks = [*args[1:3], *(kwargs.get(name) for name in ("src_mask", "src_key_padding_mask"))]
+    additive = [it for it in masks if type(it) in gate.PLAIN_TYPES and it.is_floating_point()]
+    if (
+        not additive
+        or gate.closed()
+        or capturing.current.dispatch
+        or (additive[0].is_cuda and is_capturing())
+    ):
+        return False
+    return any(bool(((it != 0) & (it > _HIDES)).any()) for it in additive)
 
 
 def _slow_path(

@@ -159,12 +159,17 @@ def is_quiet(kind: type[nn.Module]) -> bool:
     """Whether the forward method is torch's own and makes no call that we plan."""
     if issubclass(kind, nn.MultiheadAttention | nn.SyncBatchNorm) or operation_of(kind):
         return False
-    return getattr(kind.forward, "__module__", "").startswith("torch.nn.modules.")
+    return _home(kind.forward).startswith("torch.nn.modules.")
+
+
+def _home(definition: Any) -> str:
+    """What is made by `exec` may have none."""
+    return getattr(definition, "__module__", None) or ""
 
 
 def _other_methods(kind: type[nn.Module]) -> frozenset[str]:
     """The user's methods besides forward that make planned calls, and may be called directly."""
-    bases = [base for base in kind.__mro__ if not base.__module__.startswith("torch.")]
+    bases = [base for base in kind.__mro__ if not _home(base).startswith("torch.")]
     names = {name for base in bases for name in vars(base) if not name.startswith("__")}
     methods = {name: inspect.getattr_static(kind, name) for name in names - {"forward"}}
     plain = {name: inspect.unwrap(m) for name, m in methods.items() if inspect.isfunction(m)}
@@ -225,6 +230,7 @@ def _is_left_to_compiler(module: nn.Module, layer: Layer) -> bool:
 
 def _routed_methods(module: nn.Module, layer: Layer, pinned_inside: bool, fusing: bool) -> set[str]:
     # Under torch.compile, only its router can keep a batch norm out of a chain.
+    pinned_inside |= bool(layer.plan.exact or layer.observer)  # they look at its fast path's masks
     if not (layer.can_leave_stock() or (fusing and not layer.absorbs())):
         return {"forward"} if pinned_inside and isinstance(module, WITH_FAST_PATHS) else set()
     watched = layer.observer is not None and layer.observer.sees_everything

@@ -33,6 +33,9 @@ class PlaneProblem(Problem, frozen=True, kw_only=True):
         """The factor that the problems `along` each axis leave out."""
         return 1.0
 
+    def elements(self) -> int:
+        return torch.Size(self.input).numel() + torch.Size(self.output).numel()
+
     def bytes_of(self, *shapes: Shape) -> int:
         return sum(torch.Size(shape).numel() for shape in shapes) * self.itemsize
 

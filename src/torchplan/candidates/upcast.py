@@ -23,9 +23,11 @@ def _widened(operand: Any) -> Any:
 class Upcast(Candidate[Any]):
     """`elements` counts those of a problem's operands and results."""
 
-    def __init__(self, inner: Candidate[Any], elements: Callable[[Any], int]) -> None:
+    def __init__(
+        self, inner: Candidate[Any], elements: Callable[[Any], int], ops: tuple[str, ...] = ()
+    ) -> None:
         self.name, self._inner, self._elements = f"upcast.{inner.name}", inner, elements
-        self.ops, self.directions, self.native = inner.ops, inner.directions, inner.native
+        self.ops, self.directions, self.native = ops or inner.ops, inner.directions, inner.native
 
     def refusals(self, problem: Problem) -> Iterator[str]:
         if problem.itemsize != 2:

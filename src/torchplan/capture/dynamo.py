@@ -59,6 +59,7 @@ class Trace(NamedTuple):
     graph: Graph  # each node has its Facts
     weights: list[int]  # which of the tree's the first placeholders stand for
     reads: tree.Reads
+    description: list[Any]  # of the modules that were traced, which nothing can have changed since
     # Whether the graph holds for {"module": ..., "args": ..., "kwargs": ...}, if the tree's
     # description for `reads` is as it was.
     accepts: Callable[[dict[str, Any]], bool]
@@ -130,7 +131,8 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
     def wrap(run: Callable[..., Any]) -> Callable[..., Any]:
         return FunctionType(code, scope | {name: run})
 
-    return Trace(graph, [*found.values()], reads, accepts, wrap, compared)
+    description = tree.Tree(twins[""]).describe(reads)
+    return Trace(graph, [*found.values()], reads, description, accepts, wrap, compared)
 
 
 @contextlib.contextmanager

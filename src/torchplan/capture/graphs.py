@@ -48,7 +48,6 @@ class _Capture:
         self.trace = dynamo.trace(tree, key, args, kwargs)
         hoist_fills(self.trace.graph)
         functionalize(self.trace.graph)
-        self._description = tree.describe(self.trace.reads)
         self.look: _Look | None = None
         self.seconds = time.perf_counter() - started
 
@@ -62,7 +61,7 @@ class _Capture:
 
     def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
         guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
-        if tree.obstacle() or tree.describe(self.trace.reads) != self._description:
+        if tree.obstacle() or tree.describe(self.trace.reads) != self.trace.description:
             return _Look(guard, roles)
         run = last.run if last and [*map(id, roles)] == [*map(id, last.roles)] else None
         run = run or executable(self.trace.graph, Layers(tree.modules, tree.routers))

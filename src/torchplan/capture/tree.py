@@ -18,7 +18,7 @@ Reads = Mapping[str, set[str]]  # for each module, the attributes whose values a
 WEIGHT_TABLES = ("_parameters", "_buffers")
 TABLES = ("_modules", *WEIGHT_TABLES)
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_ALWAYS_READ = ("forward", "_compiled_call_impl")
+_ON_THE_WAY = ("forward", "_call_impl", "_wrapped_call_impl")  # from a call to its forward method
 # Dynamo refuses the first, and takes another path through the others than eager PyTorch does.
 _OPAQUE = (nn.RNNBase, nn.MultiheadAttention)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")  # on nn.Module, by anyone's torch.compile
@@ -61,9 +61,14 @@ class Tree:
                 return f"{where} is a {type(module).__name__}"
             if name and any(vars(module)[table] for table in HOOK_TABLES):
                 return f"a hook on {where}"
-            own = self._state(name).get("forward")
-            if own is not None and not is_method_of(module, own):
-                return f"other code has replaced the forward method of {where}"
+            state = self._state(name)
+            for method in _ON_THE_WAY:
+                if method in state and not (
+                    method == "forward" and is_method_of(module, state[method])
+                ):
+                    return f"other code has replaced {method} on {where}"
+            if hidden := [key for table in TABLES for key in state[table] if key in state]:
+                return f"an attribute hides {hidden[0]!r} of {where}"
         usual = all(map(_is_usual, self.weights().values()))
         return "" if usual else "weights that are not plain tensors on the CPU"
 
@@ -76,10 +81,11 @@ class Tree:
         for name, module in self.modules.items():
             state = vars(module)
             keys = {*TABLES, *(self._state(name) if reads is None else reads.get(name, ()))}
+            keys.update(*(state[table] for table in TABLES))  # which an attribute would hide
             if not name:  # whose own methods lead back to the guard
                 guard.entries(None, state, [*keys - {"forward"}])
             else:
-                keys.update(_ALWAYS_READ, HOOK_TABLES, [ROUTER])
+                keys.update(_ON_THE_WAY, HOOK_TABLES, [ROUTER, "_compiled_call_impl"])
                 guard.entries(state, state, None if reads is None else [*keys])
             guard.kind(module if name else None, type(module))
             tables = [state.get(table) for table in TABLES + HOOK_TABLES * bool(name)]

@@ -219,6 +219,13 @@ def _row(layer: Layer, problem: Problem, ran: str, backend: str, **more: Any) ->
 
 def _note(layer: Layer, step: Step, operands: Operands, backward: bool, tuned: bool) -> str:
     said = [*remarks(layer.module(), step.problem, step.candidate, backward)]
+    if (
+        layer.plan.exact
+        and step.problem.direction == "forward"
+        and not layer.terms(step.problem).pin
+    ):
+        how = "on plain sums of products" if OPERATIONS[step.problem.op].kind == "conv" else ""
+        said.append(f"{how or 'not as stock runs it'}, because {layer.plan.exact}")
     for operand in operands:
         if isinstance(operand, Tensor) and accuracy.has_denormals(operand):
             what = "weights" if isinstance(operand, torch.nn.Parameter) else "activations"
@@ -226,6 +233,9 @@ def _note(layer: Layer, step: Step, operands: Operands, backward: bool, tuned: b
             said.append(
                 f"denormal {what}" + (" (flushed)" if flushed else " (see flush_denormals)")
             )
+    race = layer.races.get(step.problem)
+    if race and race.trials[0].status == "wrong":
+        said.append(f"stock PyTorch {race.trials[0].reasons[0]}")
     return ", ".join(dict.fromkeys(filter(None, [*said, _miss_note(layer, step) * tuned])))
 
 

@@ -77,7 +77,7 @@ def loops(output: Tensor, *inputs: Tensor) -> list[list[int]]:
 
 
 def _merged(axes: list[Shape]) -> list[Shape]:
-    """An axis is a size and some strides. Two become one where all tensors step over both evenly."""
+    """An axis is a size and some strides. Two become one if every tensor steps evenly over both."""
     merged: list[Shape] = []
     for size, *strides in axes:
         if merged and merged[-1][1:] == tuple(size * stride for stride in strides):

@@ -90,14 +90,15 @@ class Watch:
     """
 
     def __init__(self, tensor: Tensor, offsets: Tensor | None = None) -> None:
-        self._flat = tensor.detach().as_strided((span(tensor),), (1,))
+        tensor = tensor.detach()
+        self._flat = tensor.as_strided((span(tensor),), (1,))
         self._offsets, self.core = offsets, None
         if extension.kernels is None or not tensor.is_cpu:
             self._copy = self._bits().clone()
             return
         which = (0, len(self._flat)) if offsets is None else (offsets.data_ptr(), len(offsets))
         self.core = extension.core.Watch(
-            extension.kernels, tensor.data_ptr(), tensor.itemsize, *which
+            extension.kernels, self._flat.data_ptr(), tensor.itemsize, *which
         )
 
     def _bits(self) -> Tensor:

@@ -7,6 +7,7 @@ gone refuses every problem.
 import contextlib
 import ctypes
 import functools
+import operator
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -108,6 +109,11 @@ def switches() -> tuple[bool, ...]:
     return (*choice_switches(), is_profiling())
 
 
+def records_gradients() -> bool:
+    """Inference mode wins over an `enable_grad` inside it."""
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def only_sets_device(mode: object) -> bool:
     """Whether a function mode is the harmless one behind `torch.set_default_device`."""
     return type(mode).__module__ == "torch.utils._device"
@@ -160,10 +166,13 @@ def hook_tables(root: nn.Module, way: str = "forward") -> list[Any]:
     return tables + [getattr(nn.modules.module, f"_global{name}", True) for name in names]
 
 
+compiled_in_place = operator.methodcaller("get", "_compiled_call_impl")  # of a module's __dict__
+
+
 def is_compiled(module: nn.Module) -> bool:
     """Whether a module runs as TorchScript or through torch.compile, out of our sight."""
     wrapped = type(module).__name__ == "OptimizedModule"
-    in_place = getattr(module, "_compiled_call_impl", None) is not None
+    in_place = compiled_in_place(vars(module)) is not None
     return wrapped or in_place or is_scripted(module)
 
 

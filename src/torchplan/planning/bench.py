@@ -29,7 +29,7 @@ from torchplan.timing import Conditions, Trial
 
 # On data that cancels badly even stock PyTorch misses the default tolerance. Up to this many times
 # the tolerance, that counts as the data's fault, and a candidate may be twice as far off as stock.
-_ILL_CONDITIONED = 100
+_ILL_CONDITIONED, _NEVER_RIGHT = 100, 0.1
 _SAMPLE = 512
 _QUEUED_SECONDS, _MOST_QUEUED = 1e-3, 8  # for one sample on a GPU
 
@@ -130,6 +130,10 @@ class Bench:
         self._frugal = terms.room is not None  # it keeps nothing of one candidate for the next
         self.first_runs: dict[str, float] = {}  # seconds, of those that have been checked
 
+    def on_copies(self) -> "Bench":
+        operands = tuple(map(_copied, self._operands))
+        return Bench(self.problem, self.conditions, operands, self.terms)
+
     @cached_property
     def has_denormals(self) -> bool:
         tensors = [each for each in self._operands if isinstance(each, Tensor)]
@@ -209,14 +213,14 @@ class Bench:
             if guarded and (breach := _breach(result, operands, self._operands)):
                 trial.reject("wrong", breach)
             elif trial.error > tolerance and not self._as_good_as_stock(candidate, trial.error):
-                trial.reject("wrong", _too_far(trial.error, tolerance))
+                trial.reject("wrong", too_far(trial.error, tolerance))
             elif isinstance(result, Tensor):
                 self._compare_in_full(candidate, trial, result, tolerance)
             if trial.status == "ok" and candidate.fuses and (epilogue := self._epilogue):
                 error_of = epilogue.judge(result)
                 del result
                 if (error := error_of(self._run_fused(candidate, epilogue))) > tolerance:
-                    trial.reject("wrong", _too_far(error, tolerance))
+                    trial.reject("wrong", too_far(error, tolerance))
         except Exception as error:
             trial.reject("failed", f"raised {summarize(error)}")
 
@@ -225,18 +229,19 @@ class Bench:
     ) -> None:
         """The judge samples. Where stock has run and passed, it vouches for every element."""
         if candidate.name == STOCK:
-            self._stock_result = None if self._frugal else (result, trial.error)
+            vouches = not self._frugal and (trial.error or 0.0) <= tolerance
+            self._stock_result = (result, trial.error) if vouches else None
         elif self._stock_result:
             expected, its_error = self._stock_result
             difference = accuracy.relative_error(result, expected)
             if difference > tolerance + 4 * its_error:
-                trial.reject("wrong", _too_far(difference, tolerance))
+                trial.reject("wrong", too_far(difference, tolerance))
             trial.error = max(trial.error or 0.0, difference - its_error)
 
     def _as_good_as_stock(self, candidate: Candidate[Any], error: float) -> bool:
         if self.terms.rules.tolerance is not None:
             return False
-        limit = _ILL_CONDITIONED * self.terms.tolerance(self.problem)
+        limit = min(_ILL_CONDITIONED * self.terms.tolerance(self.problem), _NEVER_RIGHT)
         if error > limit or candidate.name == STOCK:
             return error <= limit
         return error <= 2 * self._stock_error
@@ -249,7 +254,7 @@ class Bench:
         return self._judge(self._run(stock, self._operands)[1])
 
 
-def _too_far(error: float, tolerance: float) -> str:
+def too_far(error: float, tolerance: float) -> str:
     if math.isinf(error):
         return "gave a result of the wrong shape or type, or one that is not finite"
     return f"is off by {error:.1e} of the largest output, over the tolerance of {tolerance:.0e}"

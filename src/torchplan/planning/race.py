@@ -9,7 +9,7 @@ from typing import Any
 from torchplan import machine
 from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates import OPERATIONS
-from torchplan.planning.bench import Bench
+from torchplan.planning.bench import Bench, too_far
 from torchplan.planning.evidence import Timings, key_of, stored_name
 from torchplan.planning.screening import screen
 from torchplan.problem import Layout
@@ -25,6 +25,7 @@ _AFFORDABLE = 0.25  # seconds for a run of stock that only vouches for another c
 _TIE = 1.03  # closer than this, the registry's order decides, so that tunings agree
 _STOCK_MARGIN = 1.05  # and stock needs beating by this much, and by what routing a call costs
 _ROUTING = 4e-6
+_WELL_WITHIN = 3
 _CUT = 60e-6  # what a second native call costs a graph, with its tensors and its check of weights
 _HARMLESS_HOARD = 16 << 20
 
@@ -58,6 +59,7 @@ def race(
         timings.note_miss(key, str(problem), "" if shared else "the data holds denormal numbers")
         hurried = time.perf_counter() + 2 * sum(newly.values()) > deadline
         timings.put(key, newly, shared and not (hurried or contention.was_high()))
+    _overrule_stock(bench, entrants, stocks)
     while best := winner(trials):
         if best.error is None:
             bench.check(next(it for it, trial in entrants if trial is best), best)
@@ -66,6 +68,21 @@ def race(
         else:
             break
     return trials
+
+
+def _overrule_stock(bench: Bench, entrants: list[Entrant], stock: Trial) -> None:
+    """Stock may miss the tolerance by the data's fault, but not if another is well within it."""
+    tolerance = bench.terms.tolerance(bench.problem)
+    if stock.status != "ok" or (stock.error or 0.0) <= tolerance:
+        return
+    for candidate, trial in entrants:
+        if trial.status == "ok" and trial.error is None:
+            bench.check(candidate, trial)
+    rivals = [trial for _, trial in entrants if trial.status == "ok"]
+    if any((trial.error or 0.0) <= tolerance / _WELL_WITHIN for trial in rivals):
+        for trial in rivals:
+            if trial.error and trial.error > tolerance:
+                trial.reject("wrong", too_far(trial.error, tolerance))
 
 
 def _bar_hopeless(bench: Bench, everyone: list[Entrant]) -> None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from torchplan import accuracy
-from torchplan.candidate import FUSED, STOCK, Candidate, belongs
+from torchplan.candidate import FUSED, STOCK, TRANSFORMS, Candidate, belongs
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.choice import AUTO, EVERY_OP, LayerPlan, Pin, Settings
 from torchplan.errors import RuleError, summarize
@@ -39,6 +39,7 @@ class Terms(NamedTuple):
     rules: Rules = Rules()
     pin: str | None = None
     room: int | None = None  # what max_memory leaves for workspace and packed weights
+    exact: str = ""  # why only plain sums of products will do
 
     @classmethod
     def about(cls, plan: LayerPlan, settings: Settings, op: str, direction: Direction) -> "Terms":
@@ -47,7 +48,8 @@ class Terms(NamedTuple):
             if key in plan.rules:
                 rules = overlay(rules, plan.rules[key])
         pins = [pin for pin in plan.pins if pin_applies(pin, op, direction)]
-        return cls(rules, pins[-1].candidate if pins and pins[-1].candidate != AUTO else None)
+        pin = pins[-1].candidate if pins and pins[-1].candidate != AUTO else None
+        return cls(rules, pin, exact=plan.exact if direction == "forward" else "")
 
     def excludes_fusion(self) -> bool:
         return FUSED in (self.rules.exclude or ())
@@ -104,6 +106,10 @@ class Terms(NamedTuple):
                 yield f"{family} is excluded"
             elif any(belongs(name, family) for name in candidate.uses(problem)):
                 yield f"would use {family}, which is excluded"
+        if self.exact and self.pin in (None, FUSED) and candidate.name != STOCK:
+            names = (candidate.name, *candidate.uses(problem))
+            if any(belongs(name, family) for name in names for family in TRANSFORMS):
+                yield f"would leave noise in exact zeros, and {self.exact}"
         if not trial.deterministic:
             if rules.deterministic:
                 yield "is not deterministic"

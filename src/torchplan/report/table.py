@@ -129,16 +129,17 @@ def _graphs(findings: Findings) -> Iterator[str]:
     """Graphs that fare alike share a line."""
     alike: dict[str, list[str]] = {}
     for graph in findings.graphs:
-        counts = f"{_count(graph.native_calls, 'native call')} of {_count(graph.instructions, 'instruction')}"
+        calls = _count(graph.native_calls, "native call")
+        counts = f"{calls} of {_count(graph.instructions, 'instruction')}"
         story = (
             f"Not one graph ({graph.uncaptured})" if graph.uncaptured else f"One graph, in {counts}"
         )
         alike.setdefault(story, []).append(graph.layer)
     yield from (f"{story}: {_some(names)}." for story, names in alike.items())
-    calls = [call for graph in findings.graphs for call in graph.torch_calls]
-    for reason in dict.fromkeys(call.reason for call in calls):
-        ops = ", ".join(dict.fromkeys(call.op for call in calls if call.reason == reason))
-        names = list(dict.fromkeys(call.layer for call in calls if call.reason == reason))
+    outside = [call for graph in findings.graphs for call in graph.torch_calls]
+    for reason in dict.fromkeys(call.reason for call in outside):
+        ops = ", ".join(dict.fromkeys(call.op for call in outside if call.reason == reason))
+        names = list(dict.fromkeys(call.layer for call in outside if call.reason == reason))
         yield f"Left to torch inside a graph, because {reason}: {ops}, in {_some(names)}."
 
 

@@ -17,6 +17,7 @@ from torchplan.candidates import OPERATIONS, is_registered, stock_for
 from torchplan.choice import AUTO, Choice, LayerPlan, Settings
 from torchplan.errors import FallbackWarning, PlanError, RuleError
 from torchplan.native import private
+from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.native.denormals import flushing
 from torchplan.operation import Bilinear, Operands, Operation
 from torchplan.planning import race
@@ -178,8 +179,11 @@ class Layer:
         )
 
     def step(self, problem: Problem, arrival: Arrival, operands: Operands) -> Step:
-        terms, choice = self.terms(problem), None
+        choice = None
         with aside(), torch.cuda.device_of(operands[0]):
+            if not (self.plan.exact or (problem.device == "cuda" and is_capturing())):
+                self.plan.exact = OPERATIONS[problem.op].counts(problem, operands)
+            terms = self.terms(problem)
             if self.observer:
                 choice = self.observer.choose(self, problem, arrival, operands)
             elif self._would_tune(problem, terms):
@@ -293,7 +297,11 @@ class Layer:
         alike = (_size_class(bench.problem), *key[1:])
         if self._passed[alike] >= _ENOUGH_CHECKS and not is_registered(candidate):
             return trial
-        bench.check(candidate, trial)
+        bench.check(candidate, checked := msgspec.structs.replace(trial))
+        if checked.status == "ok":
+            trial = checked
+        else:  # another thread may have been writing to the weights
+            bench.on_copies().check(candidate, trial)
         self._remember(bench.problem, bench.conditions, bench.terms, trial)
         self._passed[alike] += 1 if trial.status == "ok" else -sys.maxsize
         return trial

@@ -69,6 +69,7 @@ class _Entry:
     def __init__(self, weight: Tensor, groups: int, check: WeightCheck) -> None:
         self.weight = weight
         self.marks = (weight.data_ptr(), private.version(weight), weight.stride(), weight.shape)
+        self.values = weight = weight.detach()  # which keeps the memory if `data` is set
         in_full = check == "full" or weight.nbytes <= _FEW_BYTES or weight.is_inference()
         with private.unobserved():
             self.watch = memory.Watch(weight, None if in_full else witnesses(weight, groups))
@@ -85,7 +86,7 @@ class PackedWeights:
         entries, version = self._entries, private.version
 
         def packed(kernel: Kernel, weight: Tensor, guard: Any = None) -> Tensor:
-            """A `guard` on the weight is made to fail too when its values change, or on `forget`."""
+            """A `guard` on the weight is made to fail too if its values change, or on `forget`."""
             entry = entries.get(id(weight))
             marks = (weight.data_ptr(), version(weight), weight.stride(), weight.shape)
             if entry is None or entry.marks != marks or not entry.watch.unchanged():
@@ -94,7 +95,9 @@ class PackedWeights:
             if form is None:
                 if len(entry.forms) >= _MOST_FORMS:
                     entry.forms.clear()
-                form = entry.forms[kernel.packing] = pack_anew(kernel, weight)
+                form = entry.forms[kernel.packing] = pack_anew(kernel, entry.values)
+                if not entry.watch.unchanged():  # a write may yet bring back what the watch saw
+                    entries.pop(id(weight), None)
             if guard:
                 guard.entries(entries, {id(weight): entry}, [id(weight)])
                 guard.watch(entry.watch.core)
@@ -104,7 +107,7 @@ class PackedWeights:
 
     def _renew(self, weight: Tensor, groups: int, check: WeightCheck) -> _Entry:
         _watch_optimizers()
-        _caches.add(self)
+        _caches[id(self)] = self
         # A weight that has been replaced is referred to by its entry and by this call alone.
         entries = list(self._entries.items())
         self.forget({key for key, old in entries if sys.getrefcount(old.weight) <= 2})
@@ -123,7 +126,7 @@ class PackedWeights:
         return sum(memory.extent(form)[1] for form in forms)
 
 
-_caches: weakref.WeakSet[PackedWeights] = weakref.WeakSet()
+_caches: weakref.WeakValueDictionary[int, PackedWeights] = weakref.WeakValueDictionary()
 
 
 @functools.cache
@@ -131,9 +134,10 @@ def _watch_optimizers() -> None:
     """Fused optimizers, and those that write through `.data`, leave the version as it was."""
 
     def after_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        if _caches and not torch.compiler.is_compiling():
+        if not torch.compiler.is_dynamo_compiling() and _caches:
             stepped = {id(p) for group in optimizer.param_groups for p in group["params"]}
-            for cache in list(_caches):
-                cache.forget(stepped)
+            for reference in _caches.valuerefs():  # a copy, whatever other threads add
+                if cache := reference():
+                    cache.forget(stepped)
 
     register_optimizer_step_post_hook(after_step)

@@ -47,7 +47,8 @@ def find_route(
     if problem is None or problem.device == "meta" or 0 in problem.input:
         return _unplanned(layer, operation, stock, must_work=problem is None)
 
-    tracked = [torch.is_grad_enabled() and getattr(each, "requires_grad", False) for each in seen]
+    records = private.records_gradients()
+    tracked = [records and getattr(each, "requires_grad", False) for each in seen]
     if not operation.gives_one_tensor(problem):
         arrival = arrival._replace(may_hold=False)
     if any(tracked):
@@ -120,7 +121,7 @@ def _is_changing(weight: Tensor, module: nn.Module | None) -> bool:
     if module is None:
         return True
     if type(weight) is nn.Parameter:
-        return weight.requires_grad and module.training and torch.is_grad_enabled()
+        return weight.requires_grad and module.training and private.records_gradients()
     kept = (*module.buffers(recurse=False), *vars(module).values())
     return weight.requires_grad or not any(weight is tensor for tensor in kept)
 

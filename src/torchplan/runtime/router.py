@@ -60,6 +60,7 @@ class Router:
         self._routes: dict[Any, Route] = {}
         self._hook_tables: list[Any] | None = None
         # Live tables of the modules inside, and copies from when their hook tables were listed.
+        self._states: list[dict[str, Any]] = []
         self._children: list[Any] = []
         self._children_then: list[Any] = []
         _routers.add(self)
@@ -85,13 +86,15 @@ class Router:
         if tracks and (not self.role.tracks or private.saves_through_hooks()):
             return False
         if self._hook_tables is None or self._children != self._children_then:
+            self._states = [vars(each) for each in module.modules() if each is not module]
             compiled = any(map(private.is_compiled, module.modules()))
             tables = (each._modules for each in module.modules())
             self._children = [table for table in tables if isinstance(table, dict) and table]
             self._children_then = [dict(table) for table in self._children]
             self._hook_tables = [True] if compiled else private.hook_tables(module)
             self._hook_tables += private.hook_tables(module, "backward") * self.role.tracks
-        return not any(self._hook_tables) and not gate.closed()
+        watched = any(self._hook_tables) or any(map(private.compiled_in_place, self._states))
+        return not watched and not gate.closed()
 
     def dispatch(self, operation: Operation[Any], operands: Operands, options: Options) -> Any:
         """The caller has found the gate open."""
@@ -112,7 +115,7 @@ class Router:
     def _route(
         self, operation: Operation[Any], operands: Operands, options: Options, held_input: bool
     ) -> Route:
-        grad, may_hold = is_grad_enabled(), bool(state.region and current_region())
+        grad, may_hold = private.records_gradients(), bool(state.region and current_region())
         key: Any
         try:
             key = (

@@ -1,5 +1,6 @@
 """Segment: a stretch of a graph that is one native call, lowered once for each set of sizes."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -44,7 +45,7 @@ class Segment:
             self._runners[signature] = runner
         return runner(*arguments)
 
-    def _prepare(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    def _prepare(self, arguments: tuple[Any, ...], on_copies: bool = False) -> Callable[..., Any]:
         with private.without_subclasses():
             choosing = Choosing(self._graph, self._layers, arguments)
         if outside := choosing.outside:
@@ -54,6 +55,9 @@ class Segment:
             error = accuracy.joint_error(runner.results(arguments, False), choosing.expected)
         if error <= _FAR_OFF:
             return runner
+        if not on_copies:  # another thread may have been writing to the weights
+            copies = map(copy.deepcopy, arguments[self._inputs :])
+            return self._prepare((*arguments[: self._inputs], *copies), True)
         reason = f"its program was off by {error:.0e} of the largest result"
         root = self._layers.root
         root.warn_once(
@@ -83,7 +87,8 @@ class _Runner:
         ):
             self._binding = binding = None  # so that old and new packed weights do not add up
             given = dict(zip(lowered.weights, weights, strict=True))
-            self._binding = binding = lowered.program.bind(given)
+            binding = lowered.program.bind(given)
+            self._binding = binding if binding.guard.holds() else None  # as in PackedWeights
         results = [
             memory.in_huge_pages(torch.empty_strided(*it, dtype=torch.float32, device="cpu"))
             for it in lowered.results

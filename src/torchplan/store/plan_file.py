@@ -49,6 +49,7 @@ class _Layer(msgspec.Struct, forbid_unknown_fields=True):
     rules: dict[str, Rules] = {}
     choices: tuple[_Choice, ...] = ()
     uncaptured: str = ""
+    exact: str = ""
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -92,6 +93,7 @@ def dumps(plan: PlanData) -> str:
         ]
         fields = [f'"choices": {block("[]", [*map(line, entries)], 3)}'] if entries else []
         rest = {
+            "exact": own.exact,
             "pins": own.pins,
             "rules": own.rules,
             "type": identity.type,
@@ -267,7 +269,7 @@ def _layer_from(layer: _Layer, place: str) -> LayerPlan:
         op if op == EVERY_OP else _known_op(op, f"{place}.rules"): _normal_rules(each)
         for op, each in sorted(layer.rules.items())
     }
-    return LayerPlan(choices, pins, rules, layer.uncaptured)
+    return LayerPlan(choices, pins, rules, layer.uncaptured, layer.exact)
 
 
 def _known_op(op: object, place: str) -> str:

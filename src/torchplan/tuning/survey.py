@@ -29,6 +29,7 @@ from torchplan.runtime.observer import Arrival, Observer, Step
 from torchplan.runtime.standins import ORIGINS, Held, origins_of, settle
 from torchplan.timing import Trial
 from torchplan.trees import tensors_in
+from torchplan.tuning.counting import Counting
 from torchplan.tuning.ledger import Ledger
 
 Site = tuple[Layer, Problem]
@@ -53,6 +54,7 @@ class Survey(Observer):
         self, holding: bool, ledger: Ledger | None = None, until: float = math.inf
     ) -> None:
         self.holding, self._ledger, self._until = holding, ledger, until
+        self._counting = Counting()
         self._useful: set[Site] = set()
         self._exposed: set[Site] = set()
         self.usages: Usages = {}  # since the caller last emptied it
@@ -94,6 +96,8 @@ class Survey(Observer):
                 self._ledger.add(result, (first, others))
                 usage.alive = max(usage.alive, self._ledger.alive)
                 usage.operands = sum(each.nbytes for each in tensors_in((first, others, result)))
+            if step.problem.direction == "forward" and OPERATIONS[step.problem.op].kind == "conv":
+                self._counting.convolved(layer, result)
             if conditions.hold_output and step.problem.direction not in GRADIENTS:
                 held = result[0] if isinstance(result, tuple) else result
                 held.__dict__[ORIGINS] = {site} if likes_it else origins
@@ -102,7 +106,8 @@ class Survey(Observer):
         return solver
 
     def lookout(self) -> Any:
-        """A context in which TorchScript and C++ code are caught using a held tensor."""
+        """A context in which TorchScript and C++ code are caught using a held tensor, and in which
+        the results of convolutions are followed."""
         return gate.tolerating(private.operator_watcher(self._operator_gets))
 
     def _operator_gets(self, operator: Any, args: Any, kwargs: Any) -> Any:
@@ -110,4 +115,6 @@ class Survey(Observer):
             if type(tensor) is Held:
                 self._exposed |= origins_of([tensor])
                 settle(tensor)
-        return operator(*args, **kwargs)
+        result = operator(*args, **kwargs)
+        self._counting.saw(operator, args, result)
+        return result

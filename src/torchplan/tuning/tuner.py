@@ -17,6 +17,7 @@ from torchplan.tuning import verdict
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import Progress, Racer, chosen_trial
 from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.repair import mend_expected
 from torchplan.tuning.sharing import sharing
 from torchplan.tuning.survey import Site
 
@@ -46,6 +47,7 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         ranks.time_together(discovery, racer.timings, progress, deadline)
         racer.race_all(deadline - _CLOSING_PASSES * discovery.pass_seconds)
         racer.fill_in()
+        mend_expected(rehearsal, discovery)
         progress(len(racer.raced), len(racer.raced) + 1, "comparing with stock")
         comparisons, difference = _hear_verdict(rehearsal, discovery, racer, deadline)
         ranks.agree(discovery)

@@ -97,7 +97,11 @@ def apply(
             rules = dict(layer.plan.rules)
             rules |= {op: overlay(rules.get(op, Rules()), new) for op, new in given.rules.items()}
             layer.plan = LayerPlan(
-                choices, with_pins(layer.plan.pins, given.pins), rules, given.uncaptured
+                choices,
+                with_pins(layer.plan.pins, given.pins),
+                rules,
+                given.uncaptured,
+                given.exact,
             )
             layer.settings, layer.races = settings, {}
             layer.packed.clear()

@@ -58,6 +58,8 @@ class BatchNorm(Joint[BatchNormProblem]):
             statistics = (buffers["running_mean"], buffers["running_var"])
         except KeyError:  # something computes it
             return NotImplemented
+        if not state.keys().isdisjoint((*parameters, *buffers, "_check_input_dim")):
+            return NotImplemented  # the instance's own come first
         training, momentum = state["training"], state["momentum"]
         if (
             statistics[0] is None

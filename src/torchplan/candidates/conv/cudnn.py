@@ -56,6 +56,9 @@ class Engine(_Cudnn):
     def notes(self, problem: ConvProblem) -> list[str]:
         return terms.words_for(self.facts(problem), problem.dtype)
 
+    def uses(self, problem: ConvProblem) -> tuple[str, ...]:
+        return self.name, *terms.algorithms(self.facts(problem))
+
     def hopeless(self, problem: ConvProblem, arriving: Layout) -> str:
         return self.doubt
 

@@ -26,6 +26,9 @@ class Operators(Library):
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         return libraries.cudnn_refusals(problem)
 
+    def uses(self, problem: ConvProblem) -> tuple[str, ...]:
+        return self.name, "fft", "winograd"  # cuDNN picks, and does not say what
+
     def _call(self, operator: Any, image: Tensor, weight: Tensor, bias: Any, *sizes: Any) -> Tensor:
         image, weight = relayout(image, self._layout), relayout(weight, self._layout)
         flags = (False, self.deterministic, accuracy.float32_precision("conv", "cuda") == "tf32")

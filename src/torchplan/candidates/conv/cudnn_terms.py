@@ -20,6 +20,7 @@ _RESULTS: dict[str, tuple[Role, Role]] = {
     "grad_weight": ("w", "w"),
 }
 _NAME = re.compile(r"cudnn\.e([0-9]{1,6})((?:\.k[0-9]{1,6}=-?[0-9]{1,18})*)(\.cl)?")
+_ALGORITHMS = {"fft": Note.FFT, "winograd": Note.WINOGRAD}
 _WORDS = {
     Note.FFT: "FFT",
     Note.WINOGRAD: "Winograd",
@@ -92,8 +93,23 @@ def stock_engines(problem: ConvProblem, model: gpu.Model) -> dict[Config, Facts]
     return {}
 
 
+def algorithms(facts: Facts) -> tuple[str, ...]:
+    """The families of ours whose algorithm an engine has."""
+    return tuple(name for name, note in _ALGORITHMS.items() if note in facts.notes)
+
+
+def _stock_may_take(problem: ConvProblem) -> list[Facts]:
+    model = None if library.missing else gpu.current_model()
+    allowed = [*stock_engines(problem, model).values()] if model else []
+    return allowed if torch.backends.cudnn.benchmark else allowed[:1]
+
+
+def stock_algorithms(problem: ConvProblem) -> tuple[str, ...]:
+    """Those that stock PyTorch may get from cuDNN. If that cannot be asked, it is all of them."""
+    taken = _stock_may_take(problem)
+    return tuple({it for facts in taken for it in algorithms(facts)} if taken else _ALGORITHMS)
+
+
 def stock_workspace(problem: ConvProblem) -> int:
     """What stock PyTorch allocates if it gives the problem to cuDNN, or 0 if that is unknown."""
-    model = None if library.missing else gpu.current_model()
-    needs = [facts.workspace for facts in stock_engines(problem, model).values()] if model else []
-    return max(needs if torch.backends.cudnn.benchmark else needs[:1], default=0)
+    return max((facts.workspace for facts in _stock_may_take(problem)), default=0)

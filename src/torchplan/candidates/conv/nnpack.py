@@ -8,6 +8,7 @@ from torch import Tensor
 from torchplan.candidate import needs
 from torchplan.candidates import libraries
 from torchplan.candidates.conv.problem import ConvCandidate, ConvProblem, needs_ones
+from torchplan.candidates.conv.stock import NNPACK_USES
 from torchplan.native import private
 from torchplan.units import format_option, format_shape
 
@@ -18,6 +19,9 @@ class Nnpack(ConvCandidate):
     name = "nnpack"
     ops = ("conv2d",)
     hoards = True
+
+    def uses(self, problem: ConvProblem) -> tuple[str, ...]:
+        return NNPACK_USES
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         if not (private.nnpack_conv and private.nnpack_available()):

@@ -8,12 +8,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from torchplan.accuracy import sample_of
 from torchplan.candidates.calls import per_axis, same_floats
 from torchplan.candidates.conv import reference, resizing, stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
 from torchplan.native.layout import layouts_differ, relayouter
 from torchplan.operation import Bilinear, Dispatch, Judge, Operands, Options
 from torchplan.problem import Layout
+
+_SAMPLE = 256  # elements
 
 
 class Convolution(Bilinear[ConvProblem]):
@@ -85,26 +88,20 @@ class Convolution(Bilinear[ConvProblem]):
         return dispatch(self, (input, weight, bias), options)
 
     def _shortcut(self, dispatch: Dispatch, module: Any, input: Tensor) -> Any:
-        state = module.__dict__
-        try:
-            parameters = state["_parameters"]
-            operands = (input, parameters["weight"], parameters["bias"])
-            stride, padding, dilation = state["stride"], state["padding"], state["dilation"]
-            options = (stride, padding, dilation, state["groups"])
-            plain = state["padding_mode"] == "zeros" and "_conv_forward" not in state
-        except KeyError:  # something computes it
-            return NotImplemented
+        stride, padding, dilation = module.stride, module.padding, module.dilation
+        plain = module.padding_mode == "zeros" and "_conv_forward" not in module.__dict__
         if (
             plain
             and type(module)._conv_forward is self._conv_forward
             and type(stride) is type(padding) is type(dilation) is tuple
             and input.ndim == self._rank + 2
         ):
-            return dispatch(self, operands, options)
+            operands = (input, module.weight, module.bias)
+            return dispatch(self, operands, (stride, padding, dilation, module.groups))
         return NotImplemented
 
     def _transposed_shortcut(self, dispatch: Dispatch, module: Any, input: Tensor) -> Any:
-        if module.padding_mode != "zeros":
+        if module.padding_mode != "zeros" or "_output_padding" in module.__dict__:
             return NotImplemented
         sizes = (module.stride, module.padding, module.output_padding)
         return self._transposed_front(
@@ -171,6 +168,17 @@ class Convolution(Bilinear[ConvProblem]):
 
     def successors(self, winner: str, tuned: ConvProblem, problem: ConvProblem) -> Iterable[str]:
         return resizing.successors(winner, tuned, problem)
+
+    def counts(self, problem: ConvProblem, operands: Operands) -> str:
+        if problem.direction != "forward":
+            return ""
+        image, weight = (sample_of(each, _SAMPLE).float() for each in operands[:2])
+        if not weight.any():
+            return ""
+        if torch.equal(weight, weight.round()):
+            return "its weights are whole numbers, as those that count are"
+        is_mask = image.any() and torch.equal(image, image.bool().float())
+        return "it adds up a mask" if is_mask and weight.min() >= 0 else ""
 
     def holdable(self, problem: ConvProblem) -> bool:
         return layouts_differ(problem.output)

@@ -14,6 +14,7 @@ from torchplan.problem import Shape
 
 _PER_UNFOLDED = 100
 _WIDEST_BLOCK = 16  # of oneDNN's channels
+NNPACK_USES = ("nnpack", "fft", "winograd")  # it picks for itself, by the sizes and the processor
 _FAMILIES = {
     "Mkldnn": "onednn",
     "MkldnnTranspose": "onednn",
@@ -72,6 +73,12 @@ class Stock(ConvCandidate):
 
     def backend(self, problem: ConvProblem) -> str:
         return backend_of(problem)
+
+    def uses(self, problem: ConvProblem) -> tuple[str, ...]:
+        backend = backend_of(problem)
+        if backend == "cudnn":
+            return backend, *cudnn_terms.stock_algorithms(problem)
+        return NNPACK_USES if backend == "nnpack" else (backend,)
 
     def workspace(self, problem: ConvProblem) -> int:
         backend = backend_of(problem)

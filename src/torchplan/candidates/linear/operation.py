@@ -35,10 +35,7 @@ class Linear(Bilinear[LinearProblem]):
         return dispatch(self, (input, weight, bias), ())
 
     def _shortcut(self, dispatch: Dispatch, module: Any, input: Tensor) -> Any:
-        parameters = module.__dict__["_parameters"]
-        if "weight" not in parameters or "bias" not in parameters:  # something computes it
-            return NotImplemented
-        return dispatch(self, (input, parameters["weight"], parameters["bias"]), ())
+        return dispatch(self, (input, module.weight, module.bias), ())
 
     def sketches(self, module: Any, **common: Any) -> list[LinearProblem]:
         weight = (module.out_features, module.in_features)

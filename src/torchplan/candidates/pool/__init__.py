@@ -4,10 +4,12 @@ from torchplan.candidates.planewise import InLayout, Separable
 from torchplan.candidates.pool.native import Scatter, Windows
 from torchplan.candidates.pool.onednn import Onednn
 from torchplan.candidates.pool.operation import Pooling
-from torchplan.candidates.pool.problem import IN_BOTH_LAYOUTS, NAMES
+from torchplan.candidates.pool.problem import IN_BOTH_LAYOUTS, NAMES, PoolProblem
 from torchplan.candidates.pool.stock import Stock
+from torchplan.candidates.upcast import Upcast
 
 _STOCK = Stock()
+_AVERAGES = tuple(name for name in NAMES if "avg" in name)
 _CANDIDATES = [
     _STOCK,
     InLayout(_STOCK, "contiguous", NAMES),
@@ -15,7 +17,8 @@ _CANDIDATES = [
     Windows(),
     Scatter(),
     Onednn(),
-    Separable(_STOCK, tuple(name for name in NAMES if "avg" in name)),
+    Separable(_STOCK, _AVERAGES),
+    Upcast(_STOCK, PoolProblem.elements, _AVERAGES),  # some of ATen's sum in the narrow type
 ]
 
 OPERATIONS = [Pooling(name, _CANDIDATES) for name in NAMES]
