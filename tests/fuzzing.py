@@ -5,7 +5,6 @@
 
 import copy
 import functools
-import itertools
 import os
 import pickle
 import random
@@ -150,17 +149,17 @@ def fuzz(seed, changes=10):
 
 def main(minutes, first=0):
     warnings.simplefilter("error", torchplan.FallbackWarning)
-    end, faults = time.monotonic() + 60 * float(minutes), 0
+    end, count, faults = time.monotonic() + 60 * float(minutes), 0, 0
     with tempfile.TemporaryDirectory() as os.environ["TORCHPLAN_CACHE"]:
-        for count, seed in enumerate(itertools.count(int(first))):
-            if time.monotonic() > end:
-                print(f"{count} models, {faults} faults")
-                return faults > 0
+        while time.monotonic() < end:
+            seed, count = int(first) + count, count + 1
             try:
                 fuzz(seed)
             except Exception:
                 faults += 1
                 print(f"Seed {seed}: {traceback.format_exc(limit=-4)}", flush=True)
+    print(f"{count} models, {faults} faults")
+    return faults > 0
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ class Conditions(msgspec.Struct, frozen=True, kw_only=True):
     held_input: bool = False  # the input arrives channels_last where stock's is contiguous
     hold_output: bool = False
     fuse: tuple[str, ...] = ()
-    in_graph: bool = False
+    in_graph: bool = False  # it changes who wins, but no timing
     flush_denormals: bool = False
     cold_weights: bool = False  # the rest of the model pushes the weights out of the caches
 

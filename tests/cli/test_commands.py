@@ -38,6 +38,7 @@ def test_tune_prints_a_table_and_a_last_line_and_saves_the_plan(run):
     time = r"[\d.]+ (us|ms|s)"
     last = (
         rf"{time} -> {time} \(.*\), tuning {time}, memory \+[\d.]+ \w+, difference \d\.\de[-+]\d+"
+        rf", first call {time}"
     )
     assert re.fullmatch(last, out.splitlines()[-1])
     status, out, _ = run("explain example:unet --input 1x3x16x16 --plan plan.json --layer head")

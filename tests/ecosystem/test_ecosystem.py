@@ -71,6 +71,7 @@ def test_a_transformers_pipeline(native_calls):
     torchplan.pin(model, "*", "direct", op="conv2d")
     torchplan.pin(model, nn.Linear, "gemm")
     tune_regardless(model, lambda _: classify(picture))
+    classify(picture)  # the first call checks its program
     native_calls.clear()
     assert {each["label"]: each["score"] for each in classify(picture)} == pytest.approx(
         expected, rel=1e-4

@@ -1,15 +1,18 @@
 """Whatever a forward method does with a layer's result, the model does what stock does."""
 
 import copy
+import functools
 import itertools
 import pickle
+import random
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import MODES, assert_like_stock, fused, hand_written, norm, sequential
+from fusing import MODES, assert_like_stock, captured, fused, hand_written, norm, sequential
 from support import Call, assert_close, conv, image
 from torch import nn
 
@@ -327,3 +330,88 @@ def test_several_threads_read_one_result(through_layers, surprised_by):
             return list(pool.map(read, [y] * 4))
 
     assert_like_stock(*surprised_by(use), image(side=96))
+
+
+@functools.cache
+def first_seen(_):
+    return random.random()
+
+
+def attribute_on_a_result(self, x):
+    y = self.first(x)
+    y.tag = 3
+    return self.second(y) * y.tag, y
+
+
+def gradients_by_leaving_inference(self, x):
+    with torch.inference_mode(False):
+        y = self.second(self.first(x.clone()))
+    return y.detach(), torch.tensor(y.requires_grad)
+
+
+PYTHON = {
+    "a module in a list": lambda self, x: self.first(x) * (self.second in self.listed),
+    "a module as a key": lambda self, x: self.first(x) * self.table.get(self.second, 0),
+    "python's random numbers": lambda self, x: self.second(self.first(x)) * random.random(),
+    "a cached function": lambda self, x: self.second(self.first(x)) * first_seen(1),
+    "in place by keyword": lambda self, x: then(torch.relu_(input=(y := self.first(x))), y),
+    "split by keyword": lambda self, x: torch.split(tensor=self.first(x), split_size_or_sections=4),
+    "rounding by a large term": lambda self, x: self.first(x) + 2.0**23 - 2.0**23 + x,
+    "an attribute on a result": attribute_on_a_result,
+    "leaving inference mode": gradients_by_leaving_inference,
+}
+
+
+@pytest.mark.parametrize("name", PYTHON)
+@torch.no_grad()
+def test_python_that_a_tracer_could_misread(name):
+    torch.manual_seed(0)
+    model = Call(PYTHON[name], first=conv(), second=conv())
+    model.listed, model.table = [model.second], {model.second: 2}
+    models, x = captured(model), image()
+    for seed in range(3):
+        actual, expected = (then(random.seed(seed), each(x)) for each in models)
+        assert_close(actual, expected)
+
+
+@torch.no_grad()
+def test_a_closure_over_the_model_sees_its_changes():
+    def make():
+        torch.manual_seed(0)
+        model = Call(lambda self, x: self.scaled(self.first(x)), first=conv(), gain=2)
+        model.scaled = lambda y: y * model.gain
+        return model.eval()
+
+    model, stock = captured(make())[0], make()
+    for model.gain in (2, 2, 5):
+        stock.gain = model.gain
+        assert_like_stock(model, stock, image())
+
+
+@torch.no_grad()
+def test_an_assertion_on_data_raises_as_in_stock():
+    def forward(self, x):
+        assert x.sum() > 0
+        return self.second(self.first(x))
+
+    model, stock = captured(Call(forward, first=conv(), second=conv()))
+    assert_like_stock(model, stock, image().abs())
+    with pytest.raises(AssertionError):
+        model(-image().abs())
+
+
+@torch.no_grad()
+def test_a_capture_does_not_rewind_what_other_threads_draw():
+    model, _ = captured(nn.Sequential(conv(), nn.ReLU(), conv()))
+    x, drawn, done = image(), [], threading.Event()
+
+    def draw():
+        while not done.wait(0.002):
+            drawn.append(torch.rand((), dtype=torch.float64).item())
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(draw)
+        model(x)
+        time.sleep(0.05)
+        done.set()
+    assert len(set(drawn)) == len(drawn) > 1

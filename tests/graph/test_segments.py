@@ -208,7 +208,8 @@ def state():
     method = torch._dynamo.variables.UserMethodVariable.call_function
     return (dict(vars(torch.nn.Module)), torch.jit.trace, torch._dynamo.config.get_config_copy(),
             torch.distributions.Distribution._validate_args, torch.get_rng_state().tolist(), method)
-models, x = [captured(torch.nn.Sequential(Block(), *[torch.nn.ReLU()] * n))[0] for n in range(10)], image()
+models = [captured(torch.nn.Sequential(Block(), *[torch.nn.ReLU()] * n))[0] for n in range(10)]
+x = image()
 before = state()
 assert all(graphs(model, x)[""]["native_calls"] == 1 for model in models)
 assert state() == before

@@ -118,6 +118,9 @@ def test_the_timing_store_opens_whole_and_takes_more(stock, cache_folder, comman
     assert count() == stored > 0
     torchplan.tune(stock.model[-1], torch.randn(3, 32))
     assert count() > stored
+    with closing(sqlite3.connect(path)) as database:
+        conditions = database.execute("SELECT conditions FROM races WHERE conditions LIKE '%fuse%'")
+        assert len({tuple(json.loads(it)) for (it,) in conditions}) == 1  # new keys match old ones
 
 
 def why_the_package_cannot_run():

@@ -1,4 +1,4 @@
-"""A layer that is changed, or called differently, after its route was found does what stock does."""
+"""A layer that is changed, or called differently, once it has a route does what stock does."""
 
 import copy
 

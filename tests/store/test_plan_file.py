@@ -116,7 +116,7 @@ def replacing(old, new):
         ),
         (replacing('"stride": [1, 1]', '"stride": "fast"'), r"problem.stride: expected `array`"),
         (replacing('miss": "nearest"', 'miss": "near"'), "settings.on_miss: invalid"),
-        (replacing('"add", "relu"', '"relu", "add"'), r"fuse: only batch_norm, add and an"),
+        (replacing('"add", "relu"', '"add", "add"'), r"fuse: only batch_norm, scale and"),
         (replacing('["cpu"]', '["cuda 0!"]'), "at placement: 'cuda0!' is not a device"),
         (replacing('"": "cpu"', '"conv": "cpu"'), "placement.layers: the model itself"),
         (replacing('"": "cpu"', '"": "cuda:0"'), "'cuda:0' is not in placement.devices"),

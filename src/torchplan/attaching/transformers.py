@@ -64,7 +64,7 @@ def call(router: Router, module: nn.Module, method: Any, args: Any, kwargs: Any)
 
 def _has_bias(args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a mask adds anything to the scores but zero, or so much that it hides them."""
-    masks = [*args[1:3], *(kwargs.get(name) for name in ("src_mask", "src_key_padding_mask"))]
+    masks: list[Any] = [*args[1:3], *map(kwargs.get, ("src_mask", "src_key_padding_mask"))]
     additive = [it for it in masks if type(it) in gate.PLAIN_TYPES and it.is_floating_point()]
     if (
         not additive

@@ -1,4 +1,4 @@
-"""The only file that knows how to capture: Dynamo, called directly.
+"""Captures a module with Dynamo, called directly.
 
 torch.compile would patch nn.Module for the whole process, and stop after eight Sequentials. All
 that is used here is private to torch. Whatever goes wrong is a CaptureError, and the module then
@@ -7,12 +7,9 @@ runs layer by layer.
 
 import builtins
 import contextlib
-import functools
 import itertools
 import logging
 import threading
-import warnings
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from types import FunctionType
@@ -25,6 +22,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchplan.capture import tree
+from torchplan.capture.guards import CaptureError, Guards
 from torchplan.errors import summarize
 from torchplan.graph.facts import Facts
 from torchplan.native import private, private_compiler
@@ -32,6 +30,7 @@ from torchplan.native import private, private_compiler
 _CONFIG = {
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,
+    "rewrite_assert_with_torch_assert": False,
     # What differs from an earlier capture of the same module becomes a symbol.
     "automatic_dynamic_shapes": True,
     "allow_unspec_int_on_nn_module": True,
@@ -41,18 +40,16 @@ _CONFIG = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "record_runtime_overhead": False,
 }
-_ON_A_MODULE = ("TYPE_MATCH", "NOT_PRESENT_IN_GENERIC_DICT", "DUPLICATE_INPUT")
-_ON_A_VALUE = ("CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH")
-_BY_ADDRESS = ("ID_", "CLOSURE_", "FUNCTION_", "CLASS_", "MODULE_", "BUILTIN_")
-_CHANGES_MODE = ("enter", "nesting", "grad_enabled")  # in the names of such calls
+_TRANSFORMS = (
+    "_vmap_",
+    "_grad_increment",
+    "_jvp_",
+    "enter_dual_level",
+)  # names of function transforms
 
 _log = logging.getLogger("torchplan")
 _numbers = itertools.count()
 _tracing = threading.local()
-
-
-class CaptureError(Exception):
-    pass
 
 
 class Trace(NamedTuple):
@@ -66,7 +63,7 @@ class Trace(NamedTuple):
     # Takes what runs the graph. Gives a function of the module, args and kwargs, which loads the
     # graph's other inputs, runs it, and does what forward would have done to Python objects.
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
-    compared: list[Any]  # by their addresses, which must not be used again
+    compared: list[Any]  # objects that guards know by their addresses
 
 
 def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -117,13 +114,17 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
         return lambda *_: None
 
     with _dynamo(names):
-        output = convert_frame.compile_frame(
-            code, scope, arguments, vars(builtins), (), backend, True, set()
+        closure: Any = ()
+        output: Any = convert_frame.compile_frame(
+            code, scope, arguments, vars(builtins), closure, backend, True, set()
         )
         if not compiled:
             raise CaptureError("it makes no torch call")
-        guards = output.tracer_output.output_graph.guards
-        reads, compared = _take_over_guards(guards, arguments, scope, names)
+        if output.tracer_output.output_graph.random_calls:
+            _refuse_to_draw()
+        guards = Guards(output.tracer_output.output_graph.guards, arguments, scope, names)
+        guards.refuse_what_is_not_followed(modules)
+        reads, compared = guards.take_over(), guards.compared_by_address()
         accepts = output.build_guards(code).guard_manager.check
     (name, graph, found), code = compiled.pop(), output.bytecode
     del scope[name]
@@ -152,18 +153,29 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
         finally:
             tracer.nn_module_stack = before
 
+    def set_rng_state(state: Tensor, real: Any = torch.set_rng_state) -> None:
+        """Dynamo would put it back at the end, and so have other threads draw the same again."""
+        if not is_tracing():
+            real(state)
+
     with (
         convert_frame.compile_lock,
+        mock.patch.object(utils, "warn_once"),  # about what is then refused
+        mock.patch.object(variables.user_defined, "call_random_fn", _refuse_to_draw),
+        mock.patch.object(torch.random, "set_rng_state", set_rng_state),
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
         utils.get_metrics_context(),
         utils.dynamo_timed("torchplan"),
         config.patch({name: it for name, it in _CONFIG.items() if hasattr(config, name)}),
         mock.patch.object(variables.UserMethodVariable, "call_function", entering),
         mock.patch.object(_tracing, "now", True, create=True),
-        warnings.catch_warnings(),
     ):
-        warnings.filterwarnings("ignore", module="torch._dynamo")
         yield
+
+
+def _refuse_to_draw(*_: Any) -> None:
+    """Dynamo would draw a number for itself."""
+    raise CaptureError("it draws from Python's random numbers")
 
 
 def _reason(error: Exception) -> str:
@@ -188,8 +200,8 @@ def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]
         if node.target is torch._C._log_api_usage_once:
             continue
         _check(node)
-        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)  # type: ignore[misc]
-        copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)  # type: ignore[has-type]
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         layer = ["", *(names[key] for key in stack if key in names)][-1]
         facts = _facts(node.meta.get("example_value"), written)
@@ -205,8 +217,13 @@ def _check(node: Node) -> None:
         raise CaptureError("a checkpoint, a condition or another graph inside the graph")
     if node.meta.get("unbacked_bindings"):
         raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
-    turns_off = node.args[:1] == (False,) or (name == "_enter_autocast" and node.args[2] is False)
-    if any(word in name for word in _CHANGES_MODE) and not turns_off:
+    changes_mode = (
+        name.startswith(_TRANSFORMS)
+        or (name == "_set_grad_enabled" and node.args[0])
+        or (name == "_enter_inference_mode" and not node.args[0])
+        or (name == "_enter_autocast" and node.args[2] is not False)
+    )
+    if changes_mode:
         raise CaptureError("it turns on gradients, autocast or a function transform")
 
 
@@ -244,53 +261,3 @@ def _facts(value: Any, written: set[int]) -> Facts:
 def _is_ordinary(fake: Tensor) -> bool:
     plain = type(fake).__name__ == "FakeTensor" and not fake.is_neg()
     return plain and fake.dtype is torch.float32 and fake.device.type == "cpu"
-
-
-def _take_over_guards(
-    guards: Any, arguments: dict[str, Any], scope: dict[str, Any], names: dict[int, str]
-) -> tuple[tree.Reads, list[Any]]:
-    """Removes the guards on what Tree.describe covers, which are nearly all.
-
-    Tree's own guard takes a tenth of their time, and knows our methods on a module from others.
-    """
-    from torch._dynamo.guards import _get_closure_vars
-
-    namespace = {**_get_closure_vars(), "L": arguments, "G": scope}
-
-    @functools.cache
-    def value_of(name: str) -> Any:
-        with contextlib.suppress(Exception):
-            return eval(name, namespace)
-
-    def locate(source: Any) -> tuple[Any, list[Any]]:
-        """The last of our modules on the way to a source, and the steps from there."""
-        steps: list[Any] = []
-        while source is not None and id(value_of(source.name)) not in names:
-            steps.insert(0, getattr(source, "member", getattr(source, "index", None)))
-            source = getattr(source, "base", None)
-        return source and value_of(source.name), steps[steps[:1] == ["__dict__"] :]
-
-    reads: defaultdict[str, set[str]] = defaultdict(set)
-    located = [(it, it.create_fn_name(), *locate(it.originating_source)) for it in guards]
-    located = [each for each in located if each[2] is not None]
-    for guard, kind, module, steps in located:
-        if not steps and kind == "NOT_PRESENT_IN_GENERIC_DICT":
-            reads[names[id(module)]].add(guard.create_fn.keywords["attr"])
-        elif steps and isinstance(steps[0], str) and steps[0] in vars(module):
-            value = vars(module)[steps[0]]
-            fixed = tree.is_immutable(value) and kind in _ON_A_VALUE
-            if fixed or tree.is_method_of(module, value):
-                reads[names[id(module)]].add(steps[0])
-    for guard, kind, module, steps in located:
-        name = names[id(module)]
-        if not steps:
-            covered = kind in _ON_A_MODULE
-        elif steps[0] in tree.TABLES:
-            covered = len(steps) <= 2
-        else:
-            hooks = name and str(steps[0]).startswith(tree.HOOK_TABLES)
-            covered = hooks or steps[0] in reads[name]
-        if covered:
-            guards.inner.discard(guard)
-    by_address = (it for it in guards if it.create_fn_name().startswith(_BY_ADDRESS))
-    return dict(reads), [value_of(it.name) for it in by_address]

@@ -9,13 +9,21 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from torchplan.capture import dynamo
+from torchplan.capture.guards import CaptureError
 from torchplan.capture.tree import Tree
 from torchplan.graph.partition import functionalize, hoist_fills
 from torchplan.native import private
 from torchplan.runtime import gate
 from torchplan.runtime.executable import Layers, executable
 from torchplan.runtime.router import Router
-from torchplan.runtime.standins import Held, as_stock_sees, current_region, in_new_region, settle
+from torchplan.runtime.standins import (
+    ORIGINS,
+    Held,
+    as_stock_sees,
+    current_region,
+    in_new_region,
+    settle,
+)
 from torchplan.trees import tensors_in
 
 MOST_CAPTURES = 8  # of one module, with those that fail
@@ -33,6 +41,14 @@ class _Look(NamedTuple):
     roles: list[Any]  # a new plan gives each router a new one
     run: Callable[..., Any] | None = None  # the graph, on its weights and its other inputs
     function: Function | None = None  # what stands for the forward method
+
+
+class _Found(NamedTuple):
+    """What runs a call, or else why no graph does."""
+
+    function: Function | None = None
+    reason: str = ""
+    just_failed: bool = False  # a capture was tried for this call
 
 
 class _Refusal(NamedTuple):
@@ -75,7 +91,7 @@ class Graphs:
     def __init__(self) -> None:
         self.captures: list[_Capture] = []
         self.failure = ""  # why no further capture is tried
-        self._key, self._attempts = dynamo.new_key(), 0
+        self._key, self._failures = dynamo.new_key(), 0
         self._refusal: _Refusal | None = None
 
     def forget_programs(self) -> None:
@@ -86,50 +102,55 @@ class Graphs:
         self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
         """Runs a graph, or else `by_layer`."""
-        layer, attempts = router.layer, self._attempts
-        function, reason = None, layer.plan.uncaptured or _unfit_call()
-        if not reason and private.dispatch_modes():  # our own, which the gate lets pass
+        layer = router.layer
+        found = _Found(reason=layer.plan.uncaptured or _unfit_call())
+        if not found.reason and private.dispatch_modes():  # our own, which the gate lets pass
             with private.without_dispatch_stack():
-                function, reason = self._find(module, args, kwargs)
-        elif not reason:
-            function, reason = self._find(module, args, kwargs)
+                found = self._find(module, args, kwargs)
+        elif not found.reason:
+            found = self._find(module, args, kwargs)
         if layer.observer:
-            layer.observer.entered(layer, reason)
-        if function and current_region():
-            return function(module, args, kwargs)
-        if function:
-            return in_new_region(True, functools.partial(function, module), args, kwargs)
-        if attempts == self._attempts:
+            layer.observer.entered(layer, found.reason)
+        if found.function and current_region():
+            return found.function(module, args, kwargs)
+        if found.function:
+            return in_new_region(True, functools.partial(found.function, module), args, kwargs)
+        if not found.just_failed:
             return by_layer(module, args, kwargs)
-        # A capture has just failed. If the call raises, it was at fault. If it changes the module,
-        # as a first call that fills a cache does, the next may take a path that can be captured.
+        # If the call raises, it was at fault and not the module. If it changes the module, as a
+        # first call that fills a cache does, the next may take a path that can be captured.
         before = Tree(module).guard(None)
-        self._attempts -= 1
         result = by_layer(module, args, kwargs)
-        self._attempts += 1
+        self._refusal, self._failures = _Refusal(before, found.reason), self._failures + 1
         if before.holds(module):
-            self.failure = reason
-        else:
-            self._refusal = _Refusal(before, reason)
+            self.failure, self._refusal = found.reason, None
         return result
 
-    def _find(self, module: nn.Module, args: Any, kwargs: Any) -> tuple[Function | None, str]:
-        """What runs the call, or else why nothing does."""
+    def _find(self, module: nn.Module, args: Any, kwargs: Any) -> _Found:
         arguments = {"module": module, "args": _plain(args), "kwargs": kwargs}
         for each in tensors_in(kwargs) if kwargs else ():
             settle(each)
-        captures, attempts = self.captures, self._attempts
+        captures = self.captures
         for capture in captures:
             if function := capture.function_for(module, arguments):
-                return function, ""
-        if attempts >= MOST_CAPTURES:
-            self.failure = self.failure or f"its calls differ from the {attempts} that were traced"
+                return _Found(function)
+        if len(captures) + self._failures >= MOST_CAPTURES and not self.failure:
+            self.failure = f"its calls differ from the {MOST_CAPTURES} that were traced"
         if reason := self.failure or self._obstacle_in(module):
-            return None, reason
+            return _Found(reason=reason)
         with _lock:
-            if (attempts, len(captures)) != (self._attempts, len(self.captures)):
-                return self._find(module, args, kwargs)  # another thread was first
-            return self._capture(module, arguments)
+            if captures is not self.captures:  # another thread was first
+                return self._find(module, args, kwargs)
+            try:
+                capture = _Capture(Tree(module), self._key, arguments["args"], kwargs)
+            except CaptureError as error:
+                return _Found(reason=str(error), just_failed=True)
+            if not (function := capture.function_for(module, arguments)):
+                return _Found(
+                    reason="it reads something that no guard can follow", just_failed=True
+                )
+            self.captures = [*captures, capture]
+            return _Found(function)
 
     def _obstacle_in(self, module: nn.Module) -> str:
         refusal = self._refusal
@@ -138,18 +159,6 @@ class Graphs:
             refusal = _Refusal(tree.guard({}), tree.obstacle())
             self._refusal = refusal if refusal.reason else None
         return refusal.reason
-
-    def _capture(self, module: nn.Module, arguments: dict[str, Any]) -> tuple[Function | None, str]:
-        try:
-            capture = _Capture(Tree(module), self._key, arguments["args"], arguments["kwargs"])
-            if not (function := capture.function_for(module, arguments)):
-                return None, "it depends on something that no guard can follow"
-            self.captures = [*self.captures, capture]
-            return function, ""
-        except dynamo.CaptureError as error:
-            return None, str(error)
-        finally:
-            self._attempts += 1
 
 
 def _unfit_call() -> str:
@@ -161,10 +170,13 @@ def _unfit_call() -> str:
 
 
 def _plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
-    """For guards and the tracer, which read no values. The graph gets a held tensor as it is."""
+    """For guards and the tracer, which read no values. The graph gets a held tensor as it is,
+    unless that is in a container or has attributes of the user's."""
     if all(type(it) is Tensor for it in args):
         return args
-    for each in tensors_in([it for it in args if type(it) is not Held]):
-        settle(each)
+    for it in args:
+        if type(it) is not Held or vars(it).keys() - {"sizes", ORIGINS}:
+            for each in tensors_in(it):
+                settle(each)
     seen = {id(it): as_stock_sees(it) for it in args if type(it) is Held}
     return tuple(seen.get(id(it), it) for it in args)

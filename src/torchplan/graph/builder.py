@@ -61,7 +61,7 @@ class Builder:
         if view is None:
             return extension.core.op.Operand()
         self._touched.append(view.buffer)
-        stride = 0 if axis is None else view.pixel_stride(axis)
+        stride = 0 if axis is None else view.pixel_stride(axis) or 0
         return extension.core.op.Operand(view.buffer, view.meta.storage_offset(), stride)
 
     def emit(self, core: Any, work: Work, reads: Any = None, writes: Any = None) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
+from torch import Tensor
 
 from torchplan.graph import ops
 from torchplan.graph.ops import Op, Value
@@ -148,36 +149,33 @@ def _shuffle(last: Op, made: dict[Value, Op]) -> Op | None:
 
 
 def _rejoined(parts: list[Value], made: dict[Value, Op]) -> list[Value]:
-    def origin(part: Value) -> tuple[Value, torch.Tensor]:
-        op = made.get(part)
-        if not isinstance(op, ops.Select):
-            return part, torch.empty(part.shape, device="meta")
-        base, view = origin(op.input)
-        return base, op.apply(view)
-
-    joined: list[Value] = []
-    whole, start, covered = (
-        None,
-        0,
-        0,
-    )  # the parts from `start` on are the first channels of `whole`
+    """With one image in the place of each run of parts that are all its channels, in order."""
+    spans: list[tuple[Value, int, int, list[Value]]] = []
     for part in parts:
-        base, view = origin(part)
-        if base is not whole:
-            whole, start, covered = base, len(joined), 0
-        joined.append(part)
-        next_channels = origin(base)[1]
-        if len(base.shape) == 4:
-            next_channels = next_channels[:, covered : covered + part.shape[1]]
-        if _geometry(view) != _geometry(next_channels):
-            whole = None
-        elif (covered := covered + part.shape[1]) == base.shape[1]:
-            joined[start:], whole = [base], None
-    return joined
+        image, start = _channels_of(part, made)
+        if spans and spans[-1][0] is image and spans[-1][2] == start:
+            _, first, _, run = spans.pop()
+        else:
+            first, run = start, []
+        spans.append((image, first, start + part.shape[1], [*run, part]))
+    runs = ([it] if stop - start == it.shape[1] else run for it, start, stop, run in spans)
+    return [part for run in runs for part in run]
 
 
-def _geometry(view: torch.Tensor) -> tuple[object, ...]:
-    return view.shape, view.stride(), view.storage_offset()
+def _channels_of(part: Value, made: dict[Value, Op]) -> tuple[Value, int]:
+    """The image of which a part is a slice of channels, or else itself, and the first of them."""
+    image, steps = part, list[Callable[[Tensor], Tensor]]()
+    while isinstance(op := made.get(image), ops.Select):
+        image, steps = op.input, [op.apply, *steps]
+    whole = view = torch.empty(image.shape, device="meta")
+    for step in steps:
+        view = step(view)
+    alike = view.stride() == whole.stride() and (len(view), *view.shape[2:]) == (
+        len(whole),
+        *whole.shape[2:],
+    )
+    start, rest = divmod(int(view.storage_offset()), whole.stride(1)) if alike else (0, 1)
+    return (part, 0) if rest else (image, start)
 
 
 def _live(operations: list[Op], results: list[Value]) -> list[Op]:

@@ -19,7 +19,7 @@ from torchplan.graph.layout import View
 from torchplan.graph.ops import Value
 from torchplan.graph.program import Constant, Program, Weights, Work
 from torchplan.native import extension
-from torchplan.native.conv import Geometry
+from torchplan.native.conv import Geometry, NativeConv
 from torchplan.native.pointwise import FILLS, IDENTITY
 from torchplan.problem import Shape
 
@@ -172,7 +172,7 @@ class _Lowering:
         return output
 
     def _residual(self, group: Group, axis: int) -> View | None:
-        return group.residual and self._pixels(group.residual, axis)
+        return self._pixels(group.residual, axis) if group.residual else None
 
     def _emit(self, instruction: Any, group: Group, *between: int | None) -> None:
         node = self.node
@@ -182,50 +182,65 @@ class _Lowering:
         self.builder.emit(instruction, work, *between)
 
     def planned(self, group: Group) -> View:
-        op, before, operand = group.op, group.before, self.builder.operand
+        op, operand = group.op, self.builder.operand
         assert isinstance(op, ops.Planned)
         kernel, packed = self._chosen[op]
         if kernel.pooling:
             return self.mean(group) if self._is_mean(op) else self._pool(group, kernel.pooling.core)
-        conv, axis, result = kernel.fused, group.axis, group.result
+        conv, axis = kernel.fused, group.axis
         assert conv and axis is not None
-        image = self.view_of((before or group).input)
-        planar = conv.reads_nchw and not before and not image.pixel_stride(op.axis)
-        planar = planar and image.meta.is_contiguous()
-        image = image if planar else self._pixels((before or group).input, op.axis)
-        residual = self._residual(group, axis)
-        if before and before.gate:
-            self._gate(before.gate)
-        output, wanted = self._target(result, axis), self.wanted.get(result)
-        writes_planar = not (conv.writes_nhwc or residual or axis != 1 or output is wanted)
-        if writes_planar := writes_planar and wanted is not None and wanted.meta.is_contiguous():
-            output = self.wanted[result]
-        sums = None
-        if result in self._averaged and conv.kernel == "depthwise" and axis == 1:
-            dense = layout.contiguous((len(output.meta), result.shape[2], 1, result.shape[1]))
-            sums = self._row_sums[result] = self.builder.temporary(dense.movedim(3, 1))
-        if before:
-            source = self._input(before, image, op.axis)
+        image, residual = self._conv_input(group, conv, op.axis), self._residual(group, axis)
+        output, sums = self._conv_output(group, conv, axis), self._sums_for(group, conv)
+        reads_nhwc, writes_nhwc = bool(image.pixel_stride(op.axis)), bool(output.pixel_stride(axis))
+        if group.before:
+            source = self._input(group.before, image, op.axis)
         else:
-            source = operand(image, None if planar else op.axis)
-            source = core.Input(source, conv.in_channels, None, None, (0, 0))
+            source = core.Input(operand(image, op.axis), conv.in_channels, None, None, (0, 0))
         instruction = core.Conv(
             conv.core,
             source,
-            not planar,
-            not writes_planar,
+            reads_nhwc,
+            writes_nhwc,
             operand(self.builder.constant(packed)),
             self._step(group, conv.out_channels, op.bias),
             operand(residual, axis),
-            operand(output, None if writes_planar else axis),
+            operand(output, axis),
             operand(sums),
         )
-        whole = not (before or planar) and op.axis == 1 and self.builder.is_whole(image)
-        chains = op.axis == axis == 1 and not sums and self.builder.is_whole(output)
-        self._emit(
-            instruction, group, image.buffer if whole else None, output.buffer if chains else None
-        )
+        images = op.axis == axis == 1 and len(op.input.shape) == 4
+        joins_last = images and reads_nhwc and not group.before and self.builder.is_whole(image)
+        joins_next = images and reads_nhwc and not sums and self.builder.is_whole(output)
+        ends = (image.buffer if joins_last else None, output.buffer if joins_next else None)
+        self._emit(instruction, group, *ends)
         return output
+
+    def _conv_input(self, group: Group, conv: NativeConv, axis: int) -> View:
+        """In pixels, or contiguous if it comes so and the kernel takes that."""
+        if group.before and group.before.gate:
+            self._gate(group.before.gate)
+        elif (
+            not group.before and conv.reads_nchw and self.view_of(group.input).meta.is_contiguous()
+        ):
+            return self.view_of(group.input)
+        return self._pixels((group.before or group).input, axis)
+
+    def _conv_output(self, group: Group, conv: NativeConv, axis: int) -> View:
+        """In pixels, or contiguous if it is wanted so and the kernel was chosen for that."""
+        wanted = self.wanted.get(group.result)
+        able = not (conv.writes_nhwc or group.residual) and axis == 1
+        return (
+            wanted
+            if able and wanted and wanted.meta.is_contiguous()
+            else self._target(group.result, axis)
+        )
+
+    def _sums_for(self, group: Group, conv: NativeConv) -> View | None:
+        """Where a kernel is to put the sum of each row of its result, for a mean that follows."""
+        if group.result in self._averaged and conv.kernel == "depthwise" and group.axis == 1:
+            batch, channels, height, _ = group.result.shape
+            dense = layout.contiguous((batch, height, 1, channels))
+            self._row_sums[group.result] = self.builder.temporary(dense.movedim(3, 1))
+        return self._row_sums.get(group.result)
 
     def _pool(self, group: Group, pool: Any, image: View | None = None) -> View:
         image, output = image or self._pixels(group.input, 1), self._target(group.result, 1)
@@ -366,7 +381,7 @@ def _folded(
     """One scale, slack, and one shift, for a bias and all that follows it."""
 
     def flat(vector: Value | None) -> Tensor | None:
-        return vector and weights.value(vector.node).double().flatten()
+        return weights.value(vector.node).double().flatten() if vector else None
 
     both = torch.zeros(2, channels + SLACK, dtype=torch.float64, device="cpu")
     scale, shift = both[:, :channels]

@@ -246,7 +246,9 @@ def _arithmetic(kind: int) -> Reader:
         if not isinstance(input, Value):
             return None
         if not isinstance(other, Value):
-            usual = _is_number(other) and (kind != DIVIDE or abs(other) > torch.finfo().tiny)
+            # A large term is there to round by, and folding it into a bias would not round.
+            least, most = (1e-18 * (kind == DIVIDE), 1e18) if name == "scale" else (0, 1024)
+            usual = type(other) in (int, float) and least <= abs(other) <= most
             return Affine(input, name, lambda: fold(other)) if usual else None
         extra = len(input.shape) - len(other.shape)
         axes = [extra + at for at, size in enumerate(other.shape) if size > 1]
@@ -289,9 +291,14 @@ def _dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool 
 _READERS.update(dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _dropout))
 
 
+_VIEW_KEYWORDS = {"dim", "dim0", "dim1", "dims", "chunks", "start", "length", "index"}
+
+
 def _view(name: str, permutes: bool = False) -> Reader:
     def read(input: Value, *arguments: Any, **keywords: Any) -> Op | None:
         if any(isinstance(it, Value) for it in (*arguments, *keywords.values())):
+            return None
+        if not keywords.keys() <= _VIEW_KEYWORDS:  # the method has other names than the function
             return None
         apply = operator.methodcaller(name, *arguments, **keywords)
         if not permutes:
@@ -370,15 +377,20 @@ _CONSTANT_ONLY = frozenset(_spellings("rsqrt sqrt reciprocal exp neg pow to type
 def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
     """`known` has a Value, or else a number, for each of the node's arguments."""
     reader = _READERS.get(node.target)
-    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)  # type: ignore[misc]
+    args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
     tensors = [it for it in (node, *node.all_input_nodes) if facts_of(it).shape is not None]
-    if reader is None or node not in tensors or not all(facts_of(it).ordinary for it in tensors):
+    # Which tensor a call writes to is known only from its first position.
+    if (
+        not (reader and args)
+        or node not in tensors
+        or not all(facts_of(it).ordinary for it in tensors)
+    ):
         return None
     shapes = [known[it].shape for it in tensors[1:]]
     if any(0 in shape or len(shape) > _MOST_AXES for shape in shapes):
         return None
     try:
-        op = reader(*args, **kwargs)  # type: ignore[has-type]
+        op = reader(*args, **kwargs)
     except TypeError:  # arguments that it has no name for, such as `out`, or a tensor for a size
         return None
     return op if facts_of(node).shape or isinstance(op, Select) else None

@@ -33,8 +33,8 @@ class Partition(NamedTuple):
 
 def writes_in_place(node: Node) -> bool:
     """Whether it may have changed the tensor that it was given, and returns."""
-    facts, first = facts_of(node), node.args[0] if node.args else None
-    return facts.written and isinstance(first, Node) and facts_of(first).tensor == facts.tensor
+    facts, inputs = facts_of(node), node.all_input_nodes[:1]
+    return facts.written and any(facts_of(it).tensor == facts.tensor for it in inputs)
 
 
 def hoist_fills(graph: Graph) -> None:
@@ -100,11 +100,11 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
         return constant or is_view(node) or facts_of(node).number is not None
 
     def why_not(node: Node) -> str:
-        if is_free(node):
-            return ""
-        if node.meta.get(MUTATES):
+        if not (is_free(node) or node in found):
+            return "the executor has no such call"
+        if node.meta.get(MUTATES) and not is_free(node):
             return "it writes to a tensor that is used elsewhere"
-        return objection(node) if node in found else "the executor has no such call"
+        return objection(node)
 
     outer, segments, copies = Graph(), list[Graph](), dict[Node, Node]()
 

@@ -48,7 +48,7 @@ class Weights:
             self.kept.append(watch := memory.Watch(value))
             self.guard.watch(watch.core)
         else:
-            value = call(node, *map_arg((node.args, node.kwargs), self.value))  # type: ignore[misc]
+            value = call(node, *map_arg((node.args, node.kwargs), self.value))
         return self._read.setdefault(node, value)
 
 

@@ -31,7 +31,9 @@ def _text(value: Any) -> str:
 
 def key_of(problem: Problem, conditions: Conditions) -> Key:
     context = machine.context(problem.device, OPERATIONS[problem.op].kind)
-    return Key(_text(problem), _text(conditions), _text(context))
+    timed = msgspec.structs.asdict(conditions)
+    del timed["in_graph"]
+    return Key(_text(problem), _text(timed), _text(context))
 
 
 def key_of_model(description: Any, device: str) -> Key:

@@ -7,6 +7,7 @@ program against.
 import functools
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -67,10 +68,11 @@ class Choosing:
         last_user = {it: node for node in graph.nodes for it in node.all_input_nodes}
         for node in [*graph.nodes][:-1]:
             if node.op != "placeholder":
-                values[node] = self._call(node, *map_arg((node.args, node.kwargs), values.get))  # type: ignore[misc]
+                values[node] = self._call(node, *map_arg((node.args, node.kwargs), values.get))
             elif type(values[node]) is Held:
                 values[node] = relayout(values[node].detach(), "contiguous")
-                self._holds.add(node), self._laid_out.add(node)  # type: ignore[func-returns-value]
+                self._holds.add(node)
+                self._laid_out.add(node)
             self._note(node, values[node])
             for dead in (it for it in node.all_input_nodes if last_user[it] is node):
                 del values[dead]
@@ -104,11 +106,13 @@ class Choosing:
             self._known[node] = Value(node, shape, ops.is_constant(node, self._known))
             if op:
                 op.result = self._known[node]
-        if isinstance(value, Tensor) and node.op == "placeholder" and not value.data_ptr():
-            self.outside |= dict.fromkeys(node.users, "a tensor with no memory")
-        if not isinstance(op, ops.Planned):
-            for group in (self._holds, self._laid_out):
-                group.update([node] * (not group.isdisjoint(node.all_input_nodes)))
+        if isinstance(value, Tensor) and node.op == "placeholder":
+            if value.dtype is not torch.float32 or not value.data_ptr():
+                self.outside |= dict.fromkeys(node.users, "it reads an empty or unusual tensor")
+        elif not isinstance(op, ops.Planned):
+            for nodes in (self._holds, self._laid_out):
+                if not nodes.isdisjoint(node.all_input_nodes):
+                    nodes.add(node)
 
     def _dispatch(
         self,
@@ -137,7 +141,8 @@ class Choosing:
         elif isinstance(operation, Bilinear) and problem.changing_weights:
             self.outside[node] = "its weights change in every call"
         self._laid_out.add(node)
-        self._holds.update([node] * step.choice.hold)
+        if step.choice.hold:
+            self._holds.add(node)
         result = step.solver(*operands)
         return relayout(result, "contiguous") if step.conditions.hold_output else result
 

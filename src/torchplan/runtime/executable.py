@@ -36,7 +36,7 @@ class Layers:
 
     def objection(self, node: Node) -> str:
         """What the plan has against running a node on the executor."""
-        layer, operation = self(node), OPERATION_OF.get(node.target)
+        layer, operation = self(node), OPERATION_OF.get(node.target)  # type: ignore[arg-type]
         op = operation.name if operation else "conv2d"
         terms = Terms.about(layer.plan, layer.settings, op, "forward")
         if terms.excludes_fusion():

@@ -11,6 +11,7 @@ from torch.fx import Graph
 from torch.profiler import record_function
 
 from torchplan import accuracy
+from torchplan.errors import summarize
 from torchplan.graph import ops
 from torchplan.graph.program import Binding
 from torchplan.native import memory, private
@@ -50,15 +51,18 @@ class Segment:
             choosing = Choosing(self._graph, self._layers, arguments)
         if outside := choosing.outside:
             return self._executable(self._graph, outside=outside)
-        with private.unobserved():
-            runner = _Runner(choosing.lower(), self._layers, self._inputs)
-            error = accuracy.joint_error(runner.results(arguments, False), choosing.expected)
-        if error <= _FAR_OFF:
-            return runner
+        try:
+            with private.unobserved():
+                runner = _Runner(choosing.lower(), self._layers, self._inputs)
+                error = accuracy.joint_error(runner.results(arguments, False), choosing.expected)
+            if error <= _FAR_OFF:
+                return runner
+            reason = f"its program was off by {error:.0e} of the largest result"
+        except Exception as failure:
+            reason = f"making its program raised {summarize(failure)}"
         if not on_copies:  # another thread may have been writing to the weights
             copies = map(copy.deepcopy, arguments[self._inputs :])
             return self._prepare((*arguments[: self._inputs], *copies), True)
-        reason = f"its program was off by {error:.0e} of the largest result"
         root = self._layers.root
         root.warn_once(
             f"{root.name} program",

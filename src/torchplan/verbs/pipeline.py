@@ -15,7 +15,6 @@ from torchplan.placement import partition
 from torchplan.placement.assignment import Outline
 from torchplan.placement.devices import Device, best_device, resolve
 from torchplan.placement.posting import ancestors
-from torchplan.runtime.express import is_sequential
 from torchplan.verbs import splitting
 from torchplan.verbs.place import place
 
@@ -106,7 +105,7 @@ def _is_chain(outline: Outline, stages: dict[str, int]) -> bool:
     cut = [it for name, it in outline.modules.items() if len(_stages_in(name, stages)) > 1]
     shared = len(outline.aliases) > len(outline.modules)
     hooked = any(it._forward_hooks or it._forward_pre_hooks or wiring.is_replaced(it) for it in cut)
-    return all(map(is_sequential, cut)) and not (hooked or (cut and shared))
+    return all(map(_is_sequential, cut)) and not (hooked or (cut and shared))
 
 
 def _slice(module: nn.Module, name: str, stages: dict[str, int], wanted: int) -> nn.Module:
@@ -170,3 +169,9 @@ def _traced(outline: Outline, example: Any, layers: list[str]) -> Any:
             "after layers that run once in each call."
         )
     return pipe
+
+
+def _is_sequential(module: nn.Module) -> bool:
+    """Whether calling it does just what nn.Sequential does."""
+    methods = ("forward", "__call__", "__iter__")
+    return all(getattr(type(module), it, None) is getattr(nn.Sequential, it) for it in methods)

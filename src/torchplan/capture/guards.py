@@ -1,0 +1,113 @@
+"""Reads Dynamo's guards, which say what the tracer has read."""
+
+import functools
+from collections import defaultdict
+from types import MethodType
+from typing import Any, NamedTuple
+
+from torchplan.capture import tree
+
+# Kinds of guard, by the names of the functions that make them.
+_ABSENT = "NOT_PRESENT_IN_GENERIC_DICT"
+_ON_A_VALUE = {"CONSTANT_MATCH", "EQUALS_MATCH", "BOOL_MATCH", "NONE_MATCH"}
+_ON_A_MODULE = {"TYPE_MATCH", "DUPLICATE_INPUT", _ABSENT}
+_ON_A_TABLE = {
+    "TYPE_MATCH",
+    "DICT_KEYS_MATCH",
+    "DICT_CONTAINS",
+    "DICT_NOT_CONTAINS",
+    "SEQUENCE_LENGTH",
+}
+_ON_A_WEIGHT = {"TENSOR_MATCH", "TYPE_MATCH", "DUPLICATE_INPUT", *_ON_A_VALUE}
+_BY_ADDRESS = ("ID_", "CLOSURE_", "FUNCTION_", "CLASS_", "MODULE_", "BUILTIN_")
+_CACHED_FUNCTION = type(functools.cache(id))
+
+
+class CaptureError(Exception):
+    """Its message says why a module cannot be one graph."""
+
+
+class _Located(NamedTuple):
+    """A guard on something that is reached from one of the traced modules."""
+
+    guard: Any
+    kind: str
+    module: Any  # the last on the way
+    steps: list[Any]  # the attributes and keys from there
+
+    def attribute(self) -> str | None:
+        """The one whose value or absence it pins, if that is all that it says."""
+        if not self.steps:
+            return self.guard.create_fn.keywords["attr"] if self.kind == _ABSENT else None
+        value = vars(self.module).get(self.steps[0], self)
+        fixed = tree.is_immutable(value) and self.kind in _ON_A_VALUE
+        return self.steps[0] if fixed or tree.is_method_of(self.module, value) else None
+
+    def is_covered(self, reads: set[str], is_root: bool) -> bool:
+        if not self.steps:
+            return self.kind in _ON_A_MODULE
+        first, *rest = self.steps
+        if first in tree.TABLES:
+            return len(rest) <= 1 and self.kind in (_ON_A_WEIGHT if rest else _ON_A_TABLE)
+        return first in reads or (not is_root and str(first).startswith(tree.HOOK_TABLES))
+
+
+class Guards:
+    """`names` has the name of each traced module, by its id."""
+
+    def __init__(
+        self, guards: Any, arguments: dict[str, Any], scope: dict[str, Any], names: dict[int, str]
+    ) -> None:
+        from torch._dynamo.guards import _get_closure_vars
+
+        self._guards, self._names = guards, names
+        self._namespace = {**_get_closure_vars(), "L": arguments, "G": scope}
+        self._values: dict[str, Any] = {}  # by the names of sources, which are Python expressions
+        self._located = [it for it in map(self._locate, guards) if it]
+
+    def _value(self, source: Any) -> Any:
+        if source.name not in self._values:
+            try:
+                self._values[source.name] = eval(source.name, self._namespace)
+            except Exception:  # it is torch's state, or something that is not there
+                self._values[source.name] = None
+        return self._values[source.name]
+
+    def _locate(self, guard: Any) -> _Located | None:
+        source, steps = guard.originating_source, list[Any]()
+        while source is not None and id(self._value(source)) not in self._names:
+            steps.insert(0, getattr(source, "member", getattr(source, "index", None)))
+            source = getattr(source, "base", None)
+        steps = steps[1:] if steps[:1] == ["__dict__"] else steps
+        return source and _Located(guard, guard.create_fn_name(), self._value(source), steps)
+
+    def refuse_what_is_not_followed(self, real: tree.Tree) -> None:
+        """The tracer had copies, so it took a real module that it reached for another object."""
+        originals = {*map(id, real.modules.values()), *real.weights()}
+        for value in self._values.values():
+            inside = [*value] if type(value) in (list, tuple, set, frozenset, dict) else []
+            owner = value.__self__ if type(value) is MethodType else value
+            if not originals.isdisjoint(map(id, [owner, *inside])):
+                raise CaptureError("it reaches one of its own modules or weights from elsewhere")
+            if type(value) is _CACHED_FUNCTION:
+                raise CaptureError(f"it calls {value.__name__}, whose cache a graph would pass by")
+
+    def take_over(self) -> tree.Reads:
+        """Removes the guards that Tree.describe covers with these reads, which are nearly all.
+
+        Tree's own guard is far quicker, and knows our methods on a module from others.
+        """
+        reads: defaultdict[str, set[str]] = defaultdict(set)
+        for it in self._located:
+            if attribute := it.attribute():
+                reads[self._names[id(it.module)]].add(attribute)
+        for it in self._located:
+            name = self._names[id(it.module)]
+            if it.is_covered(reads[name], is_root=not name):
+                self._guards.inner.discard(it.guard)
+        return dict(reads)
+
+    def compared_by_address(self) -> list[Any]:
+        """These must be kept, or another object could get the same address."""
+        by_address = (it for it in self._guards if it.create_fn_name().startswith(_BY_ADDRESS))
+        return [self._value(it.originating_source) for it in by_address]
