@@ -48,7 +48,7 @@ class Weights:
             self.kept.append(watch := memory.Watch(value))
             self.guard.watch(watch.core)
         else:
-            value = call(node, *map_arg((node.args, node.kwargs), self.value))  # type: ignore[misc]
+            value = call(node, *map_arg((node.args, node.kwargs), self.value))
         return self._read.setdefault(node, value)
 
 
@@ -91,4 +91,4 @@ class Program:
         arena = memory.scratch(self._floats)
         steps = (0, len(self.work)) if only is None else (only, only + 1)
         places = (arguments, binding.addresses, arena, arena + 4 * self._arena)
-        return self._core.run(*places, self._threads, *steps, timed)
+        return self._core.run(*places, self._floats - self._arena, self._threads, *steps, timed)

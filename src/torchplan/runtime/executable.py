@@ -36,7 +36,7 @@ class Layers:
 
     def objection(self, node: Node) -> str:
         """What the plan has against running a node on the executor."""
-        layer, operation = self(node), OPERATION_OF.get(node.target)
+        layer, operation = self(node), OPERATION_OF.get(node.target)  # type: ignore[arg-type]
         op = operation.name if operation else "conv2d"
         terms = Terms.about(layer.plan, layer.settings, op, "forward")
         if terms.excludes_fusion():
@@ -54,7 +54,7 @@ class Layers:
         if not (layer.observer and node.meta.get(WHY)):
             return None
         layer.observer.left_outside(self.root, layer, _name(target), node.meta[WHY])
-        if isinstance(target, str) and facts_of(node.all_input_nodes[0]).shape is None:
+        if isinstance(target, str) and not hasattr(Tensor, target):
             return None
         function = getattr(Tensor, target) if isinstance(target, str) else target
         return functools.partial(layer.observer.host_call, layer, _name(target), function)

@@ -1,5 +1,6 @@
 """Segment: a stretch of a graph that is one native call, lowered once for each set of sizes."""
 
+import copy
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -10,6 +11,7 @@ from torch.fx import Graph
 from torch.profiler import record_function
 
 from torchplan import accuracy
+from torchplan.errors import summarize
 from torchplan.graph import ops
 from torchplan.graph.program import Binding
 from torchplan.native import memory, private
@@ -44,17 +46,23 @@ class Segment:
             self._runners[signature] = runner
         return runner(*arguments)
 
-    def _prepare(self, arguments: tuple[Any, ...]) -> Callable[..., Any]:
+    def _prepare(self, arguments: tuple[Any, ...], on_copies: bool = False) -> Callable[..., Any]:
         with private.without_subclasses():
             choosing = Choosing(self._graph, self._layers, arguments)
         if outside := choosing.outside:
             return self._executable(self._graph, outside=outside)
-        with private.unobserved():
-            runner = _Runner(choosing.lower(), self._layers, self._inputs)
-            error = accuracy.joint_error(runner.results(arguments, False), choosing.expected)
-        if error <= _FAR_OFF:
-            return runner
-        reason = f"its program was off by {error:.0e} of the largest result"
+        try:
+            with private.unobserved():
+                runner = _Runner(choosing.lower(), self._layers, self._inputs)
+                error = accuracy.joint_error(runner.results(arguments, False), choosing.expected)
+            if error <= _FAR_OFF:
+                return runner
+            reason = f"its program was off by {error:.0e} of the largest result"
+        except Exception as failure:
+            reason = f"making its program raised {summarize(failure)}"
+        if not on_copies:  # another thread may have been writing to the weights
+            copies = map(copy.deepcopy, arguments[self._inputs :])
+            return self._prepare((*arguments[: self._inputs], *copies), True)
         root = self._layers.root
         root.warn_once(
             f"{root.name} program",
@@ -67,7 +75,6 @@ class _Runner:
     def __init__(self, lowered: Lowered, layers: Any, inputs: int) -> None:
         self._lowered, self._layers, self._inputs = lowered, layers, inputs
         self._binding: Binding | None = None
-        self._run = flushing(lowered.program.run) if lowered.flushes else lowered.program.run
 
     def __call__(self, *arguments: Any) -> list[Tensor]:
         results = self.results(arguments, True)
@@ -84,7 +91,8 @@ class _Runner:
         ):
             self._binding = binding = None  # so that old and new packed weights do not add up
             given = dict(zip(lowered.weights, weights, strict=True))
-            self._binding = binding = lowered.program.bind(given)
+            binding = lowered.program.bind(given)
+            self._binding = binding if binding.guard.holds() else None  # as in PackedWeights
         results = [
             memory.in_huge_pages(torch.empty_strided(*it, dtype=torch.float32, device="cpu"))
             for it in lowered.results
@@ -93,21 +101,22 @@ class _Runner:
             addresses = [
                 *map(Tensor.data_ptr, [*map(arguments.__getitem__, lowered.inputs), *results])
             ]
+        run = flushing(lowered.program.run) if lowered.flushes else lowered.program.run
         if watched and (observer := self._layers.root.observer):
-            seconds = self._run(addresses, binding, timed=True)
+            seconds = run(addresses, binding, timed=True)
             observer.program_ran(self._layers, lowered, seconds)
         elif watched and private.is_profiling():
             for at in range(len(lowered.program.work)):
                 with record_function(self._label(at)):
-                    self._run(addresses, binding, at)
+                    run(addresses, binding, at)
         else:
-            self._run(addresses, binding)
+            run(addresses, binding)
         return results
 
     def _label(self, instruction: int) -> str:
         labels = []
         for work in self._lowered.program.work[instruction]:
-            step = self._lowered.steps.get(work.node) if work.name != "copy" else None
-            ran = step.candidate.name if step else work.name
+            step = self._lowered.steps.get(work.node)
+            ran = step.candidate.name if step and work.name != "copy" else work.name
             labels.append(f"{layer_label(self._layers(work.node).name)} forward: {ran}")
         return f"torchplan {' + '.join(labels)}"
