@@ -268,11 +268,31 @@ void Direct::list_windows(Range pixels, Scratch to) const {
   to.runs->tiles = 0;
 }
 
+// Where the filters stay in the cache and the images do not, the larger of what the block after
+// these pixels reads.
+Direct::Span Direct::upcoming(Range pixels) const {
+  const ConvShape& s = shape_;
+  const Index room = caches().second, channels = s.in_channels + s.out_channels;
+  const bool streams = pixels_ * channels >= 2 * room && 4 * panels_.depth * panels_.width <= room;
+  if (!streams || !is_plain_product()) return {};
+  const Gather* gather = operands_.gather;
+  Source source =
+      gather ? gather->sources[0] : Source{operands_.input, s.in_channels, operands_.strides.input};
+  if (operands_.residual && s.out_channels > s.in_channels)
+    source = {operands_.residual, s.out_channels, operands_.strides.residual};
+  const Index stride = max(source.stride, source.channels),
+              count = min(pixels.size(), pixels_ - pixels.end);
+  if (stride > 2 * source.channels || (gather && gather->border)) return {};
+  return {source.data + pixels.end * stride, count * stride};
+}
+
 void Direct::run_block(Range pixels, Range panels, const Scratch& scratch) const {
   is_plain_product() ? list_rows(pixels, scratch) : list_windows(pixels, scratch);
+  const Span next = upcoming(pixels);
   for (Index index = panels.begin; index < panels.end; ++index) {
     const Panel panel = panels_[index];
-    multiply(panel, pixels.size(), scratch);
+    const Range share = part({0, next.floats}, index - panels.begin, panels.size());
+    multiply(panel, pixels.size(), {next.data + share.begin, share.size()}, scratch);
     if (!operands_.output_channels_last) write_planes(scratch.sums, pixels, panel.outs);
   }
 }

@@ -74,6 +74,11 @@ class Direct {
     Run* runs;  // the last has no tiles
   };
 
+  struct Span {
+    const float* data;
+    Index floats;
+  };
+
   // Some of a panel's rows, on their way through a block.
   struct Pass {
     const Panel& panel;
@@ -97,11 +102,13 @@ class Direct {
   bool is_plain_product() const;
   void list_rows(Range pixels, Scratch) const;
   void list_windows(Range pixels, Scratch) const;
+  Span upcoming(Range pixels) const;
   void run_block(Range pixels, Range panels, const Scratch&) const;
   void write_planes(float* sums, Range pixels, Range outs) const;
 
-  // Finishes NHWC outputs. For NCHW it leaves sums[pixel][kPanelWidth].
-  void multiply(const Panel&, Index pixels, const Scratch&) const;
+  // Finishes NHWC outputs. For NCHW it leaves sums[pixel][kPanelWidth]. On the way it fetches
+  // `upcoming`, or if that is empty, the next filters.
+  void multiply(const Panel&, Index pixels, Span upcoming, const Scratch&) const;
   template <int Rows, int Vecs, int Together>
   void multiply_run(Pass&, const Run&) const;
   void multiply_groups(Pass&, const Run&) const;

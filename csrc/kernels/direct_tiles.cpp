@@ -132,7 +132,8 @@ void Direct::multiply_groups(Pass& pass, const Run& run) const {
   }
 }
 
-void Direct::multiply(const Panel& panel, Index pixels, const Scratch& scratch) const {
+void Direct::multiply(const Panel& panel, Index pixels, Span upcoming,
+                      const Scratch& scratch) const {
   // A deep panel is taken in parts, which leave the inputs in the cache. Sums go on in order.
   const Index parts =
       panel.form == Form::kGroups ? 1 : 8 * panels_.depth * panel.width / caches().second + 1;
@@ -140,8 +141,11 @@ void Direct::multiply(const Panel& panel, Index pixels, const Scratch& scratch) 
   for (Index at = 0; at < parts; ++at) {
     const Range depths = part({0, panels_.depth}, at, parts, kLineFloats);
     const float* next = operands_.packed + panel.offset + depths.end * panel.width;
-    Pass pass = {
-        panel, depths, {next, width, ceil_div(pixels, kTileRows)}, scratch.table, scratch.sums};
+    const Index tiles = ceil_div(pixels, kTileRows), rows = panels_.depth * panel.width / width;
+    const Lookahead lookahead =
+        upcoming.floats ? Lookahead(upcoming.data, ceil_div(upcoming.floats, rows), tiles)
+                        : Lookahead(next, width, tiles);
+    Pass pass = {panel, depths, lookahead, scratch.table, scratch.sums};
     for (const Run* run = scratch.runs; run->tiles; ++run, pass.table += taps_ * kTileRows) {
       if (panel.form == Form::kGroups) {
         multiply_groups(pass, *run);
