@@ -129,11 +129,12 @@ bool joins(const ConvStage& before, const ConvStage& stage, int threads) {
   // A run should start at a narrow image and end at one.
   if (before.shape.groups == 1 && s.in_channels < s.out_channels) return false;
   const Index row = s.input.w * s.in_channels, room = caches().second;
+  const Index filters = before.kernel->packed_size(before.shape) + stage.kernel->packed_size(s);
+  const bool fits = 2 * filters <= room && reach_of(s) * row <= room;
   const bool crowds = 4 * s.batch * s.input.h * row >= threads * room;
   // Each strip makes the rows that it shares with its neighbours again.
   const Index again = (strips_of(s, threads) - 1) * max(reach_of(s) - s.stride.h, 0);
-  return crowds && reach_of(s) * row <= room && 8 * again <= s.input.h &&
-         s.batch * s.output.h >= 6 * threads;
+  return crowds && fits && 8 * again <= s.input.h && s.batch * s.output.h >= 6 * threads;
 }
 
 Index length(const ConvStage* stages, Index count, int threads) {

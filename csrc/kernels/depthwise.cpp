@@ -43,13 +43,16 @@ class Depthwise {
     const Index bands =
         min(rows, threads.count * (threads.count > 1 && rows >= 16 * threads.count ? 4 : 1));
     const Index shares = min(ceil_div(threads.count, bands), ceil_div(s.out_channels, kLineFloats));
+    // Images that come from beyond the core's cache are walked in order, and fetched ahead.
+    const Index floats = rows * s.output.w * s.out_channels * (1 + s.stride.h * s.stride.w);
+    const bool streams = !operands.input_ring && floats > threads.count * caches().second;
     for_each_task(threads, bands * shares, [&](Index task, Index) {
       const Range band = part({0, rows}, task / shares, bands);
       const Range channels = part({0, s.out_channels}, task % shares, shares, kLineFloats);
       for (Index first = band.begin, count; first < band.end; first += count) {
         const Index y = first % s.output.h;
-        count = next_group(min(band.end - first, s.output.h - y), kStackedRows);
-        plan.run_rows(first / s.output.h, {y, y + count}, channels);
+        count = next_group(min(band.end - first, s.output.h - y), streams ? 1 : kStackedRows);
+        plan.run_rows(first / s.output.h, {y, y + count}, channels, streams);
       }
     });
   }
@@ -110,7 +113,26 @@ class Depthwise {
             s.dilation.h * floats, ring * floats, image * s.output.h + y};
   }
 
-  void run_rows(Index image, Range ys, Range channels) const {
+  // The outputs `xs`, and those of their inputs that neither the row above nor the left has read.
+  void fetch(const Rows& rows, Range xs, Range channels) const {
+    const ConvShape& s = shape_;
+    const auto lines = [&](const float* first, Index pixels, Index stride) {
+      for (; pixels > 0; --pixels, first += stride) {
+        for (Index at = channels.begin; at < channels.end; at += kLineFloats)
+          __builtin_prefetch(first + at, 0, 2);
+      }
+    };
+    const Index stride = operands_.strides.input;
+    const Index column = xs.begin * s.stride.w + s.filter.w / 2;
+    for (Index i = max(rows.taps.size() - s.stride.h, 0); i < rows.taps.size(); ++i) {
+      lines(operands_.input + (rows.first + i * rows.down + column * stride),
+            xs.size() * s.stride.w, stride);
+    }
+    lines(output_at(operands_, rows.number * s.output.w + xs.begin, 0).data, xs.size(),
+          operands_.strides.output);
+  }
+
+  void run_rows(Index image, Range ys, Range channels, bool streams) const {
     const ConvShape& s = shape_;
     const Kernel* kernels = unrolled();
     Rows rows[kStackedRows];
@@ -119,6 +141,7 @@ class Depthwise {
                 wider = s.output.w % strips;
     for (Index strip = 0, x = 0; strip < strips; ++strip) {
       const Index width = narrow + (strip < wider), left = x * s.stride.w - s.padding.w;
+      if (streams) fetch(rows[0], {x + width, x + 2 * width}, channels);
       for (Index index = 0; index * kChunk < channels.size(); ++index) {
         for (const Rows* row = rows; row < rows + ys.size(); ++row) {
           run_strip(kernels, {*row, left, row->number * s.output.w + x, width},
