@@ -81,7 +81,8 @@ class Tree:
         for name, module in self.modules.items():
             state = vars(module)
             keys = {*TABLES, *(self._state(name) if reads is None else reads.get(name, ()))}
-            keys.update(*(state[table] for table in TABLES))  # which an attribute would hide
+            # An attribute would hide these. A scripted module's tables cannot be iterated.
+            keys.update(*(state[table].keys() for table in TABLES))
             if not name:  # whose own methods lead back to the guard
                 guard.entries(None, state, [*keys - {"forward"}])
             else:
