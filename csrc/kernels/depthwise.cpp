@@ -114,14 +114,16 @@ class Depthwise {
   }
 
   // The outputs `xs`, and those of their inputs that neither the row above nor the left has read.
-  void fetch(const Rows& rows, Range xs, Range channels) const {
+  // GCC drops a call that only prefetches, so this must be inlined.
+  TORCHPLAN_INLINE void fetch(const Rows& rows, Range xs, Range channels) const {
     const ConvShape& s = shape_;
-    const auto lines = [&](const float* first, Index pixels, Index stride) {
-      for (; pixels > 0; --pixels, first += stride) {
-        for (Index at = channels.begin; at < channels.end; at += kLineFloats)
-          __builtin_prefetch(first + at, 0, 2);
-      }
-    };
+    const auto lines = [&](const float* first, Index pixels, Index stride)
+                           __attribute__((always_inline)) {
+                             for (; pixels > 0; --pixels, first += stride) {
+                               for (Index at = channels.begin; at < channels.end; at += kLineFloats)
+                                 __builtin_prefetch(first + at, 0, 2);
+                             }
+                           };
     const Index stride = operands_.strides.input;
     const Index column = xs.begin * s.stride.w + s.filter.w / 2;
     for (Index i = max(rows.taps.size() - s.stride.h, 0); i < rows.taps.size(); ++i) {
