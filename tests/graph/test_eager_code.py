@@ -415,3 +415,17 @@ def test_a_capture_does_not_rewind_what_other_threads_draw():
         time.sleep(0.05)
         done.set()
     assert len(set(drawn)) == len(drawn) > 1
+
+
+@pytest.mark.parametrize("batch", [1, 2])
+@pytest.mark.parametrize("view", [torch.Tensor.contiguous, lambda y: y.reshape(len(y), -1)])
+def test_a_write_to_what_strides_make_a_view_or_a_copy(view, batch):
+    """For one image in this layout, the tracer and stock's convolution differ on the strides."""
+
+    def forward(self, x):
+        rows = x.flatten(2).transpose(1, 2).contiguous()
+        y = self.second(self.first(rows.transpose(1, 2).reshape(x.shape)))
+        return view(y).add_(1), y
+
+    models = captured(Call(forward, first=conv(), second=conv()))
+    assert_like_stock(*models, image(batch=batch))

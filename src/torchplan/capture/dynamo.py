@@ -40,6 +40,7 @@ _CONFIG = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "record_runtime_overhead": False,
 }
+_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")
 _TRANSFORMS = (
     "_vmap_",
     "_grad_increment",
@@ -194,8 +195,7 @@ def _reason(error: Exception) -> str:
 def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]) -> Graph:
     """A copy with facts in the place of fake tensors, and nothing else of Dynamo's."""
     graph, copies = Graph(), dict[Node, Node]()
-    tensors = (it for node in traced.nodes for it in _tensors(node.meta.get("example_value")))
-    written = {_storage(it) for it in tensors if it.is_inference() or it._version}
+    written = _written(traced)
     for node in sorted(traced.nodes, key=lambda it: it not in weights):
         if node.target is torch._C._log_api_usage_once:
             continue
@@ -207,6 +207,23 @@ def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]
         facts = _facts(node.meta.get("example_value"), written)
         copy.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
     return graph
+
+
+def _written(traced: Graph) -> dict[int, int]:
+    """For each storage that may be written to, the first of those that it may turn out to be.
+
+    Whether `contiguous` or `reshape` copies depends on strides, and the tracer only guesses those.
+    """
+    first, written = dict[int, int](), set[int]()
+    for node in traced.nodes:
+        may_be_view = getattr(node.target, "__name__", node.target) in _VIEW_OR_COPY
+        origin = node.all_input_nodes[0] if may_be_view and node.all_input_nodes else node
+        for fake in _tensors(node.meta.get("example_value")):
+            source = _storage([*_tensors(origin.meta.get("example_value")), fake][0])
+            root = first.setdefault(_storage(fake), first.get(source, _storage(fake)))
+            if fake.is_inference() or fake._version:
+                written.add(root)
+    return {storage: root for storage, root in first.items() if root in written}
 
 
 def _check(node: Node) -> None:
@@ -242,7 +259,7 @@ def _hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
-def _facts(value: Any, written: set[int]) -> Facts:
+def _facts(value: Any, written: dict[int, int]) -> Facts:
     if isinstance(value, torch.SymInt | torch.Size | int):
         return Facts(number=_hint(value))
     if not (tensors := _tensors(value)):
@@ -252,7 +269,7 @@ def _facts(value: Any, written: set[int]) -> Facts:
         shape=tuple(_hint(first.shape)) if value is first else (),
         ordinary=all(map(_is_ordinary, tensors)),
         tensor=id(value),
-        storage=_storage(first),
+        storage=written.get(_storage(first), _storage(first)),
         whole=_hint(first.numel()) * first.itemsize == _hint(first.untyped_storage().nbytes()),
         written=_storage(first) in written,
     )
