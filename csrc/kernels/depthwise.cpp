@@ -45,7 +45,7 @@ class Depthwise {
     const Index shares = min(ceil_div(threads.count, bands), ceil_div(s.out_channels, kLineFloats));
     // Images that come from beyond the core's cache are walked in order, and fetched ahead.
     const Index floats = rows * s.output.w * s.out_channels * (1 + s.stride.h * s.stride.w);
-    const bool streams = !operands.input_ring && floats > threads.count * caches().second;
+    const bool streams = !operands.input_ring && floats > 2 * threads.count * caches().second;
     for_each_task(threads, bands * shares, [&](Index task, Index) {
       const Range band = part({0, rows}, task / shares, bands);
       const Range channels = part({0, s.out_channels}, task % shares, shares, kLineFloats);
