@@ -5,6 +5,7 @@ import functools
 import os
 import platform
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
@@ -14,7 +15,7 @@ import torchplan
 from torchplan import accuracy
 from torchplan.native import extension, private
 
-_CGROUP = Path("/sys/fs/cgroup")
+_CGROUP, _OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
 
 class Machine(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -125,9 +126,27 @@ def free_bytes(device: str) -> int:
         free = int(available.split()[0]) << 10
     else:
         free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
-    try:  # a container may be allowed less than its host has
-        limit = int((_CGROUP / "memory.max").read_text())
-        taken = dict(map(str.split, (_CGROUP / "memory.stat").read_text().splitlines()))
-        return max(min(free, limit - int(taken.get("anon", 0))), 0)  # its page cache gives way
-    except (OSError, ValueError):
-        return free
+    return max(min([free, *_room_in_cgroups()]), 0)
+
+
+def _room_in_cgroups() -> Iterator[int]:
+    """A container or a job may be allowed less than its host has. Its page cache gives way."""
+    versions = (("", "memory.max", "anon"), ("memory", "memory.limit_in_bytes", "total_rss"))
+    for controller, limit_file, taken in versions:
+        own = _own_cgroup(controller)
+        for group in (own, *own.parents):  # a container may see its own as the root
+            folder = _CGROUP / controller / group
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((folder / limit_file).read_text())
+                sizes = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
+                yield limit - int(sizes.get(taken, 0))
+
+
+def _own_cgroup(controller: str) -> Path:
+    """Version 2 has one hierarchy, which names no controller."""
+    with contextlib.suppress(OSError, ValueError):
+        for line in _OWN_CGROUPS.read_text().splitlines():
+            _, controllers, path = line.split(":", 2)
+            if controller in controllers.split(","):
+                return Path(path.lstrip("/"))
+    return Path()

@@ -1,5 +1,6 @@
 """What a remembered time is good for."""
 
+import pytest
 import torch
 
 from torchplan import machine
@@ -27,3 +28,24 @@ def test_a_container_has_its_limit_less_what_it_has_taken(monkeypatch, tmp_path)
     assert machine.free_bytes("cpu") == 2000
     (tmp_path / "memory.max").write_text("max\n")
     assert machine.free_bytes("cpu") > 5000
+
+
+@pytest.mark.parametrize("level", ["job/step", "job", ""])
+@pytest.mark.parametrize(
+    ("line", "top", "limit", "taken"),
+    [
+        ("0::", "", "memory.max", "anon"),
+        ("4:memory:", "memory", "memory.limit_in_bytes", "total_rss"),
+    ],
+)
+def test_a_limit_on_the_processs_group_or_above_it(
+    monkeypatch, tmp_path, level, line, top, limit, taken
+):
+    for group, size in {"job/step": 9000, "job": 9000, "other": 1, level: 5000}.items():
+        (folder := tmp_path / top / group).mkdir(parents=True, exist_ok=True)
+        (folder / limit).write_text(f"{size}\n")
+        (folder / "memory.stat").write_text(f"cache 1500\n{taken} 3000\n")
+    (tmp_path / "own").write_text(f"5:cpu,cpuacct:/other\n{line}/job/step\n")
+    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    assert machine.free_bytes("cpu") == 2000

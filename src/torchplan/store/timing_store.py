@@ -78,7 +78,7 @@ class TimingStore:
             elif not self.path.exists():
                 yield None
                 return
-            opened = sqlite3.connect(self.path, _PATIENCE, isolation_level=None)
+            opened = sqlite3.connect(self.path, timeout=_PATIENCE, isolation_level=None)
             with contextlib.closing(opened) as database:
                 database.execute("PRAGMA synchronous = NORMAL")
                 database.execute("BEGIN IMMEDIATE" if writes else "BEGIN")
