@@ -1,6 +1,7 @@
 """torchplan run, on scripts that know nothing of it."""
 
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -105,3 +106,40 @@ def test_a_missing_script_or_a_bad_plan_stops_before_anything_runs(tmp_path):
     ]:
         done = torchplan_run(tmp_path, *arguments)
         assert done.returncode and cause in done.stderr and not done.stdout
+
+
+WRAPPED = """
+import types, torch
+from torch import nn
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Conv2d(4, 4, 3) for _ in range(2))
+        self.forward(torch.zeros(1, 4, 7, 7))
+    def forward(self, x):
+        return self.blocks[1](self.blocks[0](x))
+
+class Wrapper(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.backend = types.SimpleNamespace(net=Net().eval())
+    def forward(self, x):
+        return self.backend.net(x)
+
+class Application:
+    def __init__(self, model):
+        for _ in range(20):
+            model(torch.zeros(1, 4, 9, 9))
+
+with torch.no_grad():
+    Wrapper()(torch.zeros(1, 4, 11, 11))
+    Application(nn.Conv2d(4, 4, 1))
+"""
+
+
+def test_models_are_found_behind_wrappers_and_not_in_a_constructors_dry_run(tmp_path):
+    (tmp_path / "script.py").write_text(WRAPPED)
+    said = torchplan_run(tmp_path, "--explain", "script.py").stderr
+    assert re.findall(r"torchplan: (\w+), forward:", said) == ["Net", "Conv2d"]
+    assert "1x4x11x11" in said and "1x4x7x7" not in said

@@ -112,6 +112,8 @@ def _watch_outermost_calls(torch: Any, meet: Callable[..., None]) -> None:
         depth.inside = True
         try:
             meet(module, args, kwargs)
+            # A wrapper that has no weights may keep the model where `parameters` does not look.
+            depth.inside = next(module.parameters(), None) is not None
             return call(module, *args, **kwargs)
         finally:
             depth.inside = False

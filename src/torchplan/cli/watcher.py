@@ -1,6 +1,7 @@
 """Watcher: tells a script's models from its other modules, and sees to each at its first call."""
 
 import contextlib
+import inspect
 import io
 import itertools
 import os
@@ -23,6 +24,8 @@ from torchplan.trees import map_leaves
 
 _RULES = ("deterministic", "max_workspace", "tolerance", "flush_denormals")
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_CONSTRUCTORS = ("__init__", "__post_init__", "__new__")
+_DRY_RUNS = 8  # of one module. A constructor that makes more calls is where the script works.
 
 
 def _say(text: str) -> None:
@@ -34,7 +37,7 @@ def _numbered(path: Path, number: int) -> Path:
 
 
 class Watcher:
-    """A model is a module with weights that is called from outside any other."""
+    """A model is a module with weights that is called from outside any other that has some."""
 
     def __init__(
         self,
@@ -50,7 +53,8 @@ class Watcher:
         self._misfit: str | None = "The script called no model." if plan else None
         self._lock = threading.RLock()
         self._modes: weakref.WeakKeyDictionary[nn.Module, set[Any]] = weakref.WeakKeyDictionary()
-        self._found = False
+        self._dry_runs: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()
+        self._found = self._skipped = False
         self._models: list[nn.Module] = []  # to be saved
 
     def meet(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
@@ -59,6 +63,8 @@ class Watcher:
         if type(model).__hash__ is None or mode in self._modes.get(model, ()):
             return
         if private.in_backward() or gate.closed():
+            return
+        if self._is_dry_run(model):
             return
         with self._lock:
             modes = self._modes.setdefault(model, set())
@@ -70,6 +76,17 @@ class Watcher:
                 self._see_to(model, is_new, args, kwargs)
             except torchplan.Error as error:  # if it is the script's fault, its own call will say
                 _say(f"{type(model).__name__} is left as it was. {error}")
+
+    def _is_dry_run(self, model: nn.Module) -> bool:
+        """Constructors call a model, or its parts, to find out sizes or to warm it up."""
+        frame = inspect.currentframe()
+        while frame and frame.f_code.co_name not in _CONSTRUCTORS:
+            frame = frame.f_back
+        if frame is None:
+            return False
+        self._skipped |= _is_model(model)
+        self._dry_runs[model] = self._dry_runs.get(model, 0) + 1
+        return self._dry_runs[model] <= _DRY_RUNS
 
     def _see_to(self, model: nn.Module, is_new: bool, args: Any, kwargs: dict[str, Any]) -> None:
         name, backward = type(model).__name__, None if torch.is_grad_enabled() else False
@@ -124,7 +141,7 @@ class Watcher:
         if self._misfit:
             _say(f"The plan was not applied. {self._misfit}")
         elif not self._found:
-            _say("The script called no model.")
+            _say(f"The script called no model{' outside a constructor' * self._skipped}.")
         try:
             self._save()
         except torchplan.Error as error:
