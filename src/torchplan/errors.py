@@ -36,6 +36,10 @@ class FallbackWarning(UserWarning):
     """Something other than the planned or pinned candidate ran."""
 
 
+class PlanWarning(UserWarning):
+    """The results are right, but the plan may not make the model any faster."""
+
+
 def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence to append to a complaint about `word`, or nothing if no name is close."""
     close = difflib.get_close_matches(word, set(known), n=3, cutoff=0.6)

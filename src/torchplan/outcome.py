@@ -4,13 +4,28 @@ from typing import Any
 
 import msgspec
 
+from torchplan.text import layer_label, printable
 from torchplan.units import format_seconds, format_size
+
+
+class Loser(msgspec.Struct, frozen=True):
+    """A candidate that was timed and not chosen. Seconds are for one call of its layer."""
+
+    candidate: str
+    layer: str
+    seconds: float
+    stock_seconds: float
+
+    def __str__(self) -> str:
+        times = f"{format_seconds(self.seconds)} against {format_seconds(self.stock_seconds)}"
+        return f"{printable(self.candidate)} in {layer_label(self.layer)}, {times}"
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     """Times are seconds, summed over the examples. Sizes are bytes.
 
     `before` and `difference` are None if stock PyTorch could not run within the limits.
+    `difference` is also None if the examples gave nothing that can be compared.
     """
 
     before: float | None
@@ -18,12 +33,14 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     tuning: float
     packed: int  # weights kept in the kernels' own forms
     scratch: int
-    difference: float | None  # the largest in any output, as a share of that output's largest value
+    difference: float | None  # in any output or gradient, as a share of its largest value
     kept_stock: bool
     peak: int | None = None  # the estimate for a call of the model, if it has a max_memory
     first_call: float | None = None  # after `apply`, if the plan has graphs to capture
     timed: dict[str, int] = {}  # how many problems the store lacked, for each reason
     remembered: bool = False  # `before` and `after` come from the store
+    reason: str | None = None  # why stock was kept
+    best_loser: Loser | None = None  # if stock was kept: the rival that did best against it
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(msgspec.json.encode(self))
@@ -35,8 +52,13 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
             gain = "stock kept" if self.kept_stock else f"{self.before / self.after:.2f}x"
             speed = f"{format_seconds(self.before)} -> {format_seconds(self.after)} ({gain})"
         speed += ", remembered" * self.remembered
-        difference = "unknown" if self.difference is None else f"{self.difference:.1e}"
-        return (
-            f"{speed}, tuning {format_seconds(self.tuning)}, "
-            f"memory +{format_size(self.packed + self.scratch)}, difference {difference}"
-        ) + (f", first call {format_seconds(self.first_call)}" if self.first_call else "")
+        parts = [
+            speed,
+            f"tuning {format_seconds(self.tuning)}",
+            f"memory +{format_size(self.packed + self.scratch)}",
+            "not compared" if self.difference is None else f"difference {self.difference:.1e}",
+        ]
+        parts += [f"first call {format_seconds(self.first_call)}"] if self.first_call else []
+        why = f"\nStock was kept because {self.reason}." if self.reason else ""
+        loser = f" The best loser: {self.best_loser}." if self.best_loser else ""
+        return ", ".join(parts) + why + loser

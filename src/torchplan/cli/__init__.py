@@ -42,7 +42,7 @@ def main() -> None:
     show_others = warnings.showwarning
 
     def show_warning(message: Any, category: type[Warning], *where: Any, **more: Any) -> None:
-        if issubclass(category, torchplan.FallbackWarning | torchplan.StoreWarning):
+        if category.__module__ == torchplan.Error.__module__:
             _complain("Warning", message)
         else:
             show_others(message, category, *where, **more)

@@ -6,7 +6,7 @@ import types
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -45,8 +45,13 @@ def stored_name(candidate: Candidate[Any]) -> str:
     if not is_registered(candidate):
         return candidate.name
     methods = [it for kind in type(candidate).__mro__ for it in vars(kind).values()]
-    codes = [it.__code__ for it in methods if isinstance(it, types.FunctionType)]
-    return f"{candidate.name}@{candidate.revision or zlib.crc32(repr(_essence(codes)).encode())}"
+    return f"{candidate.name}@{candidate.revision or digest_of_code(methods)}"
+
+
+def digest_of_code(values: Iterable[object]) -> int:
+    """Of those that are functions."""
+    codes = [it.__code__ for it in values if isinstance(it, types.FunctionType)]
+    return zlib.crc32(repr(_essence(codes)).encode())
 
 
 def _essence(codes: list[types.CodeType]) -> list[Any]:

@@ -6,9 +6,6 @@ import sys
 import time
 from typing import Any
 
-from torch import Tensor
-
-from torchplan import accuracy
 from torchplan.attaching.attach import suspended
 from torchplan.candidates import stock_for
 from torchplan.choice import Choice
@@ -16,11 +13,12 @@ from torchplan.errors import ExampleError
 from torchplan.planning.terms import FUSING, Terms
 from torchplan.timing import Trial
 from torchplan.tuning.allocation import Allocation
+from torchplan.tuning.answers import Answers, drop_what_varies, gap_between
 from torchplan.tuning.ledger import Ledger, bytes_held
 from torchplan.tuning.rehearsal import Rehearsal
 from torchplan.tuning.survey import Site, Survey, Usage, Usages
 
-Outputs = list[list[Tensor]]  # for each example
+Outputs = list[Answers]  # for each example
 
 _HEADROOM = 0.5  # of the tolerance: other inputs will err a little differently
 # What finding out about layouts and fusion costs, beyond a plain pass.
@@ -124,7 +122,8 @@ class Discovery:
         ledger = Ledger(max_memory, resident)
         survey = Survey(holding=False, ledger=ledger)
         outputs = self._pass(survey, False, ledger.keeping)
-        kept = 2 * bytes_held(tensor for each in outputs for tensor in each)  # stock's, and ours
+        # Stock's outputs are kept, and ours.
+        kept = 2 * bytes_held(tensor for each in outputs for tensor in each.tensors())
         self.allocation = Allocation(max_memory, resident, kept, ledger, self.usages, survey.ran)
         return outputs
 
@@ -137,13 +136,18 @@ class Discovery:
             return
         if not survey.holding and all(trial.is_stock for trial in survey.ran.values()):
             self.expected = outputs
+            with suspended(self._rehearsal.model):
+                drop_what_varies(outputs, self._rehearsal.run_all)
             return
         with suspended(self._rehearsal.model):
             self.expected = self._rehearsal.run_all()
+            drop_what_varies(self.expected, self._rehearsal.run_all)
         self._distrust_if_wrong(outputs)
 
     def _distrust_if_wrong(self, outputs: Outputs) -> None:
-        if self.expected is not None and difference(outputs, self.expected) > self.allowance():
+        if self.expected is None:
+            return
+        if (gap_between(outputs, self.expected).outputs or 0.0) > self.allowance():
             self._survey = None
 
     def _affords_holding(self, deadline: float) -> bool:
@@ -165,21 +169,3 @@ class Discovery:
             return True
         needed = _CAPTURE_BYTES + _HOLDING_ACTIVATIONS * allocation.activations
         return needed + allocation.peak(self.stock_trials()) <= allocation.spendable
-
-
-def difference(actual: Outputs, expected: Outputs) -> float:
-    def comparable(outputs: list[Tensor]) -> list[Tensor]:
-        parts = (part for t in outputs for part in (t.unbind() if t.is_nested else [t]))
-        return [part.to_dense() for part in parts if not part.is_meta]
-
-    errors = [0.0]
-    for got, wanted in zip(map(comparable, actual), map(comparable, expected), strict=True):
-        same_count = len(got) == len(wanted)
-        errors += map(_difference, got, wanted) if same_count else [math.inf]
-    return max(errors)
-
-
-def _difference(actual: Tensor, expected: Tensor) -> float:
-    steps = zip(actual.shape, actual.stride(), expected.stride(), strict=False)
-    same_layout = all(size == 1 or mine == theirs for size, mine, theirs in steps)
-    return accuracy.relative_error(actual, expected) if same_layout else math.inf

@@ -5,7 +5,7 @@ import copy
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,15 +15,22 @@ from torchplan import accuracy
 from torchplan.errors import Error, ExampleError, UsageError, summarize
 from torchplan.planning.bench import timed
 from torchplan.trees import map_leaves, tensors_in
+from torchplan.tuning.answers import leaves_of
 from torchplan.tuning.snapshot import Snapshot
 from torchplan.units import format_shape
 
 _NO_GRAPH = "does not require grad"  # in autograd's complaints
 
 
+class Run(NamedTuple):
+    seconds: float  # with the backward pass
+    result: Any
+    gradients: list[Tensor]
+
+
 class Example:
     def __init__(self, given: Any, number: int) -> None:
-        self._number = number
+        self.given, self._number = given, number
         self.function: Callable[[nn.Module], Any] | None = None
         self._arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((given,), {})
         if isinstance(given, Mapping):
@@ -41,42 +48,41 @@ class Example:
         # What a function refers to cannot be replaced by copies, so it needs saving and restoring.
         self.captured = list(tensors_in(_captured_by(given))) if self.function else []
         self.differentiates = False  # the call itself does, even with no backward pass after it
+        self.went_backward = False
 
     def tensors(self) -> list[Tensor]:
         return [*tensors_in(self._arguments), *self.captured]
 
-    def run(self, model: nn.Module, backward: bool) -> tuple[float, list[Tensor]]:
-        """The seconds that the call takes, with its backward pass, and the tensors it returns."""
+    def run(self, model: nn.Module, backward: bool) -> Run:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module  # ranks make different numbers of calls, so none may synchronize
         records = backward or self.differentiates
         with torch.inference_mode(False) if records else contextlib.nullcontext():
             args, kwargs = map_leaves(_fresh, self._arguments)
 
-        def call() -> list[Tensor]:
+        inputs = [*model.parameters(), *tensors_in((args, kwargs)), *self.captured]
+        sources = [tensor for tensor in inputs if tensor.requires_grad]
+
+        def call() -> tuple[Any, list[Tensor]]:
             with torch.set_grad_enabled(records):
                 result = self.function(model) if self.function else model(*args, **kwargs)
-            outputs = list(tensors_in(result))
-            if backward:
-                _differentiate(
-                    outputs, [*model.parameters(), *tensors_in((args, kwargs)), *self.captured]
-                )
-            return [output.detach() for output in outputs]
+            return result, _differentiate(result, sources) if backward else []
 
         devices = {t.device.type for t in (*model.parameters(), *self.tensors())} - {"cpu", "meta"}
         try:
             # Leaving inference mode would also undo set_multithreading_enabled(False).
             leaves = records and torch.is_inference_mode_enabled()
             with torch.inference_mode(False) if leaves else contextlib.nullcontext():
-                return timed(min(devices, default="cpu"), call)
+                seconds, (result, gradients) = timed(min(devices, default="cpu"), call)
         except Error:
             raise
         except Exception as error:
             raise ExampleError(f"The model rejects {self}. {summarize(error)}") from error
+        gradients += [it.grad for it in sources if it.is_leaf and it.grad is not None]
+        self.went_backward |= bool(gradients) or self.differentiates
+        return Run(seconds, result, gradients)
 
-    def run_from(
-        self, snapshot: Snapshot, model: nn.Module, backward: bool
-    ) -> tuple[float, list[Tensor]]:
+    def run_from(self, snapshot: Snapshot, model: nn.Module, backward: bool) -> Run:
         """`run`, and once more with gradients on if the call turns out to take some itself."""
         try:
             return self.run(model, backward)
@@ -119,16 +125,19 @@ def _fresh(value: Any) -> Any:
         return value
 
 
-def _differentiate(outputs: list[Tensor], sources: list[Tensor]) -> None:
-    outputs = [t for t in outputs if t.grad_fn is not None and t.is_floating_point()]
-    sources = [t for t in sources if t.requires_grad]
+def _differentiate(result: Any, sources: list[Tensor]) -> list[Tensor]:
+    """The gradients, apart from those that are left in `grad`."""
+    tensors = (leaf for leaf, _ in leaves_of(result) if isinstance(leaf, Tensor))
+    outputs = [t for t in tensors if t.grad_fn is not None and t.is_floating_point()]
     if not (outputs and sources):
-        return
+        return []
     seeds = [accuracy.pattern_like(output) for output in outputs]
     if _has_reentrant_checkpoint(outputs):  # which refuses torch.autograd.grad
         torch.autograd.backward(outputs, seeds)
-    else:  # this way no hook that steps an optimizer or reduces across ranks is run
-        torch.autograd.grad(outputs, sources, seeds, allow_unused=True)
+        return []
+    # This way no hook that steps an optimizer or reduces across ranks is run.
+    gradients = torch.autograd.grad(outputs, sources, seeds, allow_unused=True)
+    return [gradient for gradient in gradients if gradient is not None]
 
 
 def _has_reentrant_checkpoint(outputs: list[Tensor]) -> bool:

@@ -32,6 +32,7 @@ class Racer(Observer):
         self._deadline = self._ceiling = math.inf
         self.timings = Timings()
         self.raced: set[Site] = set()
+        self.inaccurate = False  # the whole model's answers were, with the first winners
 
     def race_all(self, deadline: float) -> None:
         """Races come in the model's order, so with a deadline each pass takes the costliest few."""

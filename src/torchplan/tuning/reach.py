@@ -5,6 +5,7 @@ files and loggers, iterators, data sets, classes, and the functions of other fil
 """
 
 import collections
+import dataclasses
 import dis
 import functools
 import inspect
@@ -76,7 +77,7 @@ def is_unborn(value: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _is_open(kind: Any) -> bool:
     package = str(kind.__module__).partition(".")[0]
-    if package in sys.stdlib_module_names:
+    if package in sys.stdlib_module_names and not dataclasses.is_dataclass(kind):
         return kind.__name__ in _RECORDS
     return issubclass(kind, nn.Module) or not (package == "torchplan" or issubclass(kind, _CLOSED))
 
@@ -127,6 +128,21 @@ def _referents(value: Any, files: set[int]) -> Iterator[Any]:
         yield from (each for name, each in vars(value).items() if not is_ours(name, each))
     if _is_open(kind):
         yield from (_attribute(value, name) for name in _slots_of(kind))
+
+
+def attributes_of(value: Any) -> list[Any]:
+    """The values in an object's `__dict__` and slots, unless it stands for something outside."""
+    kind: Any = type(value)
+    slots = _slots_of(kind) if _is_open(kind) else []
+    named = vars(value).values() if has_open_attributes(value) else ()
+    return [*named, *(_attribute(value, name).get() for name in slots)]
+
+
+def atoms_in(value: Any) -> list[str]:
+    """The numbers, texts and truth values that an object refers to itself."""
+    plain = (bool, int, float, str)
+    atoms = [repr(each) for each in _referents(value, set()) if type(each) in plain]
+    return sorted(atoms) if isinstance(value, set | frozenset) else atoms
 
 
 def _globals_in(code: CodeType) -> set[str]:

@@ -7,15 +7,23 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from torchplan import accuracy
 from torchplan.attaching import wiring
+from torchplan.native import private
 from torchplan.runtime.observer import Observer
+from torchplan.tuning import copies, likeness
+from torchplan.tuning.answers import Answers, values_in
 from torchplan.tuning.examples import Example, wants_backward
 from torchplan.tuning.ledger import bytes_held
 from torchplan.tuning.reach import is_unborn
 from torchplan.tuning.snapshot import Snapshot
 
+_SAMPLE = 256  # elements that are kept of each gradient, under max_memory
+
 
 class Rehearsal:
+    """The examples call `callee`. It is the model, unless a working copy stands in for that."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -23,9 +31,11 @@ class Rehearsal:
         examples: list[Example],
         backward: bool,
         snapshot: Snapshot,
+        callee: nn.Module,
     ) -> None:
         self.model, self.layers, self.examples, self.backward = model, layers, examples, backward
-        self._snapshot = snapshot
+        self._snapshot, self._callee = snapshot, callee
+        self.out_of_reach: list[str] = []  # parts whose copies ran, and will not get the plan
 
     def install(
         self, observer: Observer | None = None, holding: bool = False, capturing: Any = None
@@ -34,29 +44,73 @@ class Rehearsal:
             layer.observer = observer
         wiring.install(self.model, self.layers, holding, capturing)
 
-    def run(self, example: Example, warm: bool = False) -> tuple[float, list[Tensor]]:
+    def time(self, example: Example, warm: bool = False) -> float:
         """With `warm`, it is the second of two runs in a row that counts."""
         try:
             if warm:
-                example.run_from(self._snapshot, self.model, self.backward)
+                example.run_from(self._snapshot, self._callee, self.backward)
                 self._snapshot.rewind(weights=False)
-            seconds, outputs = example.run_from(self._snapshot, self.model, self.backward)
-            return seconds, [output.clone() for output in outputs]  # one may be a buffer
+            return example.run_from(self._snapshot, self._callee, self.backward).seconds
         finally:
             self._snapshot.rewind()
+
+    def run(self, example: Example) -> tuple[float, Answers]:
+        try:
+            run = example.run_from(self._snapshot, self._callee, self.backward)
+            gradients = [self._kept(it) for it in run.gradients if _is_plain(it)]
+            return run.seconds, Answers([*values_in(run.result)], gradients)
+        finally:
+            self._snapshot.rewind()
+
+    def _kept(self, gradient: Tensor) -> Tensor:
+        frugal = self.layers[""].settings.max_memory is not None
+        return accuracy.sample_of(gradient, _SAMPLE) if frugal else gradient.detach()
+
+    def digest(self, example: Example) -> str:
+        """Another model or example has another."""
+        return likeness.digest(
+            self._callee, [example.given, (self.backward, private.any_autocast())]
+        )
 
     def resident_bytes(self) -> int:
         inputs = (tensor for example in self.examples for tensor in example.tensors())
         return bytes_held([*self.model.parameters(), *self.model.buffers(), *inputs])
 
-    def run_all(self) -> list[list[Tensor]]:
+    def run_all(self) -> list[Answers]:
         return [self.run(example)[1] for example in self.examples]
+
+    def find_working_copies(self) -> dict[str, nn.Module]:
+        """If the model makes and keeps some, it is left as that call has left it."""
+        model, existing = self.model, copies.held_by(self.model)
+        unusual = bool(existing) or type(model).__call__ is not nn.Module.__call__
+        if any(map(private.is_compiled, model.modules())):  # a hook would have it compiled anew
+            return {}
+        for example in (it for it in self.examples if it.function or unusual):
+            self.install(scout := copies.Scout())
+            with scout.watching():
+                example.run_from(self._snapshot, model, self.backward)
+            held, others = scout.copies_that_ran(model)
+            rebuilt = (n for n, it in held.items() if not (it in existing or copies.inherits(it)))
+            self.out_of_reach += [*others, *rebuilt]
+            if held:
+                return held
+            self._snapshot.rewind()
+        return {}
+
+
+def _is_plain(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and not (tensor.is_sparse or tensor.is_nested or tensor.is_meta)
 
 
 @contextlib.contextmanager
 def rehearsing(
-    model: nn.Module, layers: wiring.Layers, given: Sequence[Any], backward: bool | None
+    model: nn.Module,
+    layers: wiring.Layers,
+    given: Sequence[Any],
+    backward: bool | None,
+    keep: bool = True,
 ) -> Iterator[Rehearsal]:
+    """`keep` is as in `wiring.editing`, for the model's working copies."""
     examples = [Example(example, number) for number, example in enumerate(given, 1)]
     functions = [example.function for example in examples if example.function]
     _materialize(model, examples[0], functions)
@@ -65,9 +119,19 @@ def rehearsing(
         tempfile.TemporaryFile() if frugal else contextlib.nullcontext() as spill,
         Snapshot(model.modules(), functions, spill) as snapshot,
     ):
-        yield Rehearsal(
-            model, layers, examples, wants_backward(model, examples, backward), snapshot
-        )
+        backward = wants_backward(model, examples, backward)
+        rehearsal = Rehearsal(model, layers, examples, backward, snapshot, model)
+        working = {} if frugal else rehearsal.find_working_copies()
+        if not working:
+            yield rehearsal
+            return
+        with (
+            copies.standing_in(model, layers, working, keep) as (subject, standing),
+            Snapshot(model.modules(), functions) as settled,
+        ):
+            on_copies = Rehearsal(subject, standing, examples, backward, settled, model)
+            on_copies.out_of_reach = rehearsal.out_of_reach
+            yield on_copies
 
 
 def _materialize(model: nn.Module, example: Example, functions: list[Any]) -> None:

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 from torchplan import machine
 from torchplan.attaching.attach import graphs_in
 from torchplan.choice import Choice
-from torchplan.errors import FallbackWarning
+from torchplan.errors import FallbackWarning, PlanWarning
 from torchplan.native import memory
 from torchplan.outcome import Outcome
 from torchplan.timing import Trial
-from torchplan.tuning import verdict
+from torchplan.tuning import shortfalls, verdict
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import Progress, Racer, chosen_trial
 from torchplan.tuning.rehearsal import Rehearsal
@@ -22,9 +22,9 @@ from torchplan.tuning.survey import Site
 
 _CLOSING_PASSES = 2  # kept back from a budget, which itself allows for one more
 _UNLIKE_STOCK = (
-    "The outputs differ from stock PyTorch's by {:.1e} of the largest (inf if the strides do), "
-    "although every layer is back on stock, apart from pins and rules. Either those cause it, or "
-    "the model gives another result in every call."
+    "The outputs or gradients differ from stock PyTorch's by {:.1e} of the largest (inf if the "
+    "strides do), although every layer is back on stock, apart from pins and rules. Either those "
+    "cause it, or the model gives another result in every call."
 )
 
 
@@ -51,6 +51,8 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         ranks.agree(discovery)
     if difference is not None and difference > 2 * discovery.allowance() > 0:
         warnings.warn(_UNLIKE_STOCK.format(difference), FallbackWarning, stacklevel=3)
+    for complaint in shortfalls.unseen(rehearsal, discovery):
+        warnings.warn(complaint, PlanWarning, stacklevel=3)
     kept_stock = all(layer.plan.choices[problem] == Choice() for layer, problem in discovery.usages)
 
     # One last run leaves only what the plan uses, ready for the first call.
@@ -62,7 +64,7 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
     seconds, first_call = discovery.seconds, None
     if time.perf_counter() + discovery.pass_seconds < deadline:
         _drop_buffers(rehearsal, checks=bool(capturing) and deadline == math.inf)
-        seconds = [rehearsal.run(example)[0] for example in rehearsal.examples]
+        seconds = [rehearsal.time(example) for example in rehearsal.examples]
         first_call = capturing + sum(seconds) if capturing else None
     allocation = discovery.allocation
     return Outcome(
@@ -73,6 +75,8 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         scratch=memory.scratch_bytes(),
         difference=difference,
         kept_stock=kept_stock,
+        reason=shortfalls.why_stock(discovery, racer) if kept_stock else None,
+        best_loser=shortfalls.best_loser(discovery) if kept_stock else None,
         first_call=first_call,
         peak=allocation.peak(_picks(discovery), tuning=False) if allocation else None,
         timed=dict(racer.timings.misses),

@@ -13,7 +13,10 @@ from torchplan.attaching.attach import graphs_in, suspended, without_graphs
 from torchplan.choice import Choice
 from torchplan.errors import ExampleError
 from torchplan.planning.evidence import Timings, key_of_model
-from torchplan.tuning.discovery import Discovery, Outputs, difference
+from torchplan.problem import GRADIENTS
+from torchplan.tuning.answers import gap_between
+from torchplan.tuning.checking import gap_to_stock
+from torchplan.tuning.discovery import Discovery, Outputs
 from torchplan.tuning.examples import Example
 from torchplan.tuning.racer import Racer, chosen_trial, settle_on, trials_of
 from torchplan.tuning.rehearsal import Rehearsal
@@ -71,35 +74,42 @@ def revert(sites: Iterable[Site], discovery: Discovery, stock_fits: bool) -> Non
 
 def keep_answers(
     rehearsal: Rehearsal, discovery: Discovery, racer: Racer, expected: Outputs, deadline: float
-) -> float:
-    """Replaces the least accurate choices until the outputs are stock's. Gives the difference."""
+) -> float | None:
+    """Replaces the least accurate choices until outputs and gradients are stock's.
+
+    Gives the difference, or None if there was nothing to compare.
+    """
+    allowance = discovery.allowance()
     for share in (*_DEMOTIONS, None):
-        rehearsal.install()
         try:
-            error = difference(rehearsal.run_all(), expected)
+            gap = gap_to_stock(rehearsal, discovery, expected)
         except ExampleError:
             break
-        if error <= discovery.allowance():
-            return error
-        if share == _DEMOTIONS[0] and _has_graphs(rehearsal):
+        if gap.is_within(allowance):
+            return gap.worst
+        error = gap.outputs or 0.0
+        if share == _DEMOTIONS[0] and _has_graphs(rehearsal) and allowance < error / _UNLIKE:
             # Code that asks whether it is being compiled may have taken another branch.
             with without_graphs(rehearsal.model):
-                by_layer = difference(rehearsal.run_all(), expected)
-            if by_layer <= discovery.allowance() < error / _UNLIKE:
+                by_layer = gap_between(rehearsal.run_all(), expected)
+            if by_layer.is_within(allowance):
                 set_capture(rehearsal, False)
                 continue
-        if share is None or time.perf_counter() > deadline or not _demote(discovery, racer, share):
+        if share is None or time.perf_counter() > deadline:
             break
+        racer.inaccurate = True
+        if not _demote(discovery, racer, share, ("forward",) if error > allowance else GRADIENTS):
+            break
+    racer.inaccurate = True
     revert(racer.raced, discovery, stock_fits=False)
-    rehearsal.install()
-    return difference(rehearsal.run_all(), expected)
+    return gap_to_stock(rehearsal, discovery, expected).worst
 
 
-def _demote(discovery: Discovery, racer: Racer, share: float) -> bool:
-    """Asks some forward choices to be three times as accurate as the worst is now."""
+def _demote(discovery: Discovery, racer: Racer, share: float, directions: Iterable[str]) -> bool:
+    """Asks some choices to be three times as accurate as the worst is now."""
     raced = (site for site in discovery.usages if site in racer.raced)
-    forward = (site for site in raced if site[1].direction in ("forward", "backward"))
-    chosen = {site: chosen_trial(site) for site in forward}
+    suspects = (site for site in raced if site[1].direction in (*directions, "backward"))
+    chosen = {site: chosen_trial(site) for site in suspects}
     errors = {site: it.error or 0.0 for site, it in chosen.items() if it and not it.is_stock}
     ceiling = max(errors.values(), default=0.0) / 3
     if rough := [site for site, error in errors.items() if error > ceiling]:
@@ -119,6 +129,7 @@ def compare(
         "op": "model",
         "model": type(rehearsal.model).__name__,
         "calls": hashlib.sha256("\0".join(calls).encode(errors="replace")).hexdigest()[:32],
+        "digest": rehearsal.digest(example),
         "fused": any(layer.fuses() for layer in rehearsal.layers.values()),
     }
     key = key_of_model(description, max((p.device for _, p in usages), default="cpu"))
@@ -142,14 +153,14 @@ def time_against_stock(
     pairs: list[tuple[float, float]] = []
     started = time.perf_counter()
     # Rewinding empties the caches, which a short call would have had to itself.
-    warm = started < deadline and rehearsal.run(example)[0] < _SHORT
+    warm = started < deadline and rehearsal.time(example) < _SHORT
     pair_seconds = (time.perf_counter() - started) * 3 * (1 + warm)
     while len(pairs) < _PAIRS[0] or (len(pairs) < _PAIRS[1] and sum(map(sum, pairs)) < _SECONDS):
         if (started := time.perf_counter()) + pair_seconds > deadline:
             break
         with suspended(rehearsal.model):
-            stock = rehearsal.run(example, warm)[0]
-        pairs.append((stock, rehearsal.run(example, warm)[0]))
+            stock = rehearsal.time(example, warm)
+        pairs.append((stock, rehearsal.time(example, warm)))
         pair_seconds = time.perf_counter() - started
     if not pairs:
         return None
@@ -164,8 +175,8 @@ def _time_by_layer(
     ratios: list[float] = []
     while _has_graphs(rehearsal) and len(ratios) < _BY_LAYER and time.perf_counter() < deadline:
         with without_graphs(rehearsal.model):
-            by_layer = rehearsal.run(example, warm or not ratios)[0]
-        ratios.append(by_layer / rehearsal.run(example, warm)[0])
+            by_layer = rehearsal.time(example, warm or not ratios)
+        ratios.append(by_layer / rehearsal.time(example, warm))
         if len(ratios) > 1 and min(ratios) > _CLEAR_GAIN:
             break
     return statistics.median(ratios) if len(ratios) > 1 else None

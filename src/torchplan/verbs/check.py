@@ -1,11 +1,12 @@
 """Whether a plan still fits a machine, a torch and a model."""
 
+import warnings
 from typing import Any
 
 import msgspec
 from torch import nn
 
-from torchplan.errors import Error
+from torchplan.errors import Error, PlanWarning
 from torchplan.explaining.recorder import MISS
 from torchplan.machine import Machine
 from torchplan.plan import Plan, data_of
@@ -32,7 +33,9 @@ def misfits(plan: Plan, model: nn.Module | None, example: Any) -> list[str]:
     if model is None or refused:
         return found + refused
     try:
-        apply(model, plan)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", PlanWarning)  # it is in the list already
+            apply(model, plan)
         rows = explain(model, example).to_dict()["rows"] if example else []
     except Error as error:
         return [*found, str(error)]

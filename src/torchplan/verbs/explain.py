@@ -13,8 +13,10 @@ from torchplan.explaining.graphs import GraphRecorder
 from torchplan.explaining.recorder import Recorder
 from torchplan.machine import Machine
 from torchplan.native import extension, private
+from torchplan.problem import GRADIENTS
 from torchplan.report.report import Report
 from torchplan.report.rows import Fallback, Findings
+from torchplan.tuning import shortfalls
 from torchplan.tuning.ledger import Ledger
 from torchplan.tuning.rehearsal import Rehearsal, rehearsing
 from torchplan.verbs import arguments
@@ -36,13 +38,15 @@ def explain(
     backward, recorder = arguments.flag(backward, "backward"), GraphRecorder(bool(kernels))
     with (
         wiring.editing(model, keep=False) as layers,
-        rehearsing(model, layers, examples, backward) as rehearsal,
+        rehearsing(model, layers, examples, backward, keep=False) as rehearsal,
     ):
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
+        layers = rehearsal.layers
         rehearsal.install(recorder)
         seconds = _time_passes(rehearsal, recorder)
         resident = rehearsal.resident_bytes() + sum(it.packed.nbytes() for it in layers.values())
-    rows = recorder.finish(seconds)
+        rows = recorder.finish(seconds)  # while the layers have the names that they had in the run
+    went_backward = any(it.went_backward for it in rehearsal.examples)
     for row in rows:
         row.memory = row.memory and row.memory + resident
     step_backs = recorder.step_backs + Counter(
@@ -54,12 +58,12 @@ def explain(
         model=type(model).__name__,
         machine=str(Machine.here()),
         seconds=seconds,
-        backward=rehearsal.backward,
+        backward=went_backward or any(row.direction in GRADIENTS for row in rows),
         rows=rows,
         fallbacks=[Fallback(*key, count) for key, count in step_backs.items()],
         nondeterministic=sorted(recorder.uncovered),
         determinism_asked=any(each.deterministic for each in rules),
-        notes=_notes(model, layers[""].settings.capture),
+        notes=_notes(model, layers[""].settings.capture) + shortfalls.copies_missed(rehearsal),
         placement=placement,
         max_memory=layers[""].settings.max_memory,
         graphs=[*recorder.graphs.values()],
@@ -73,12 +77,13 @@ def _time_passes(rehearsal: Rehearsal, recorder: Recorder) -> float:
     """The first pass finds the routes and counts memory. Gives the median of the others."""
     recorder.ledger = Ledger(sys.maxsize, 0)
     with recorder.ledger.keeping():
-        rehearsal.run_all()
+        for example in rehearsal.examples:
+            rehearsal.time(example)
     recorder.ledger = None
     passes: list[float] = []
     while not passes or (len(passes) < _MOST_PASSES and sum(passes) < _SECONDS):
         recorder.start_pass(discard_times=not passes)
-        passes.append(sum(rehearsal.run(example)[0] for example in rehearsal.examples))
+        passes.append(sum(rehearsal.time(example) for example in rehearsal.examples))
     return statistics.median(passes)
 
 

@@ -8,6 +8,7 @@ import msgspec
 from torch import nn
 
 from torchplan.attaching import placing, wiring
+from torchplan.attaching.attach import detach
 from torchplan.candidate import STOCK, original_name
 from torchplan.candidates import candidates_for, is_known, known_names
 from torchplan.choice import (
@@ -23,7 +24,7 @@ from torchplan.choice import (
     with_pins,
 )
 from torchplan.compiling import arena
-from torchplan.errors import FallbackWarning, PlanError, UsageError, suggest
+from torchplan.errors import FallbackWarning, PlanError, PlanWarning, UsageError, suggest
 from torchplan.machine import Machine
 from torchplan.native import memory
 from torchplan.outcome import Outcome
@@ -34,6 +35,8 @@ from torchplan.planning.terms import Terms, name_layer
 from torchplan.problem import Problem
 from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
+from torchplan.text import printable
+from torchplan.tuning import copies
 from torchplan.units import format_shape
 from torchplan.verbs import arguments
 
@@ -105,7 +108,32 @@ def apply(
             _report_dropped(dropped, strict=settings.on_miss == "error")
         if data.placement:
             placing.settle(model, layers, _placement_here(data.placement, model))
+        _report_other_machine(data)
+        for copy, original in copies.held_by(model).items():
+            with copies.following(layers, copy, original):
+                refresh(copy)
     return plan_of(model)
+
+
+def _report_other_machine(data: PlanData) -> None:
+    """Pins and rules hold anywhere. Timings do not, unless a GPU did the work."""
+    then, now = data.machine, Machine.here()
+    changes = [
+        f"{label} {printable(str(old))} (here {new})"
+        for label, old, new in [
+            ("a thread count of", then.threads, now.threads),
+            ("the processor", then.cpu, now.cpu),
+        ]
+        if old != new
+    ]
+    problems = (problem for layer in data.layers.values() for problem in layer.choices)
+    if changes and any(problem.device == "cpu" for problem in problems):
+        warnings.warn(
+            f"The plan was tuned for {' and '.join(changes)}, so its choices may be slower than "
+            "stock PyTorch. Run torchplan.tune here.",
+            PlanWarning,
+            stacklevel=3,
+        )
 
 
 def _placement_here(given: Placement, model: nn.Module) -> Placement:
@@ -133,6 +161,9 @@ def refresh(model: nn.Module) -> None:
 def reset(model: nn.Module) -> None:
     """Makes the model stock again: no plan, and no trace in its pickles. No weight is moved."""
     wiring.uninstall(model)
+    for copy in copies.held_by(model):
+        for module in copy.modules():
+            detach(module)
     arena.release()
     memory.release_scratch()
 

@@ -1,0 +1,86 @@
+"""How far a plan's outputs and gradients are from stock's, without what is nobody's error."""
+
+import functools
+from collections.abc import Collection
+from typing import Any, get_args
+
+from torch import Tensor
+
+from torchplan.attaching.attach import suspended
+from torchplan.candidate import STOCK
+from torchplan.candidates import OPERATIONS, stock_for
+from torchplan.operation import Joint, Operands
+from torchplan.planning.solver import Solver, make_solver, pack_anew, prepare
+from torchplan.problem import GRADIENTS, Direction, Problem
+from torchplan.runtime.layer import Layer
+from torchplan.runtime.observer import Observer, Step
+from torchplan.tuning.answers import Answers, Gap, drop_what_varies, gap_between
+from torchplan.tuning.discovery import Discovery
+from torchplan.tuning.rehearsal import Rehearsal
+
+
+def gap_to_stock(rehearsal: Rehearsal, discovery: Discovery, expected: list[Answers]) -> Gap:
+    """Leaves the plan installed."""
+    rehearsal.install()
+    actual, allowance = rehearsal.run_all(), discovery.allowance()
+    gap = gap_between(actual, expected)
+    if gap.is_within(allowance):
+        return gap
+    if any(_drops_out(problem) for _, problem in discovery.usages):
+        # Each backend of attention and of recurrent layers draws its masks in a way of its own.
+        on_stock = functools.partial(_run, rehearsal, get_args(Direction))
+        actual, expected = _run(rehearsal), on_stock()
+        drop_what_varies(expected, on_stock)
+    else:
+        with suspended(rehearsal.model):  # a coarse clock may have stood still until now
+            drop_what_varies(expected, rehearsal.run_all)
+    gap = gap_between(actual, expected)
+    if (gap.gradients or 0.0) > allowance:
+        # Rounding tips a ReLU here and there, and its gradient jumps. So both get one forward pass.
+        alike = gap_between(_run(rehearsal), _run(rehearsal, on_stock=GRADIENTS))
+        gap = gap._replace(gradients=alike.gradients)
+    return gap
+
+
+def _drops_out(problem: Problem) -> bool:
+    return getattr(problem, "dropout", False)
+
+
+def _run(rehearsal: Rehearsal, on_stock: Collection[str] = ()) -> list[Answers]:
+    rehearsal.install(_Steady(on_stock), capturing=() if "forward" in on_stock else None)
+    try:
+        return rehearsal.run_all()
+    finally:
+        rehearsal.install()
+
+
+class _Steady(Observer):
+    """Follows the plan with no dropout inside a planned call, and some directions on stock."""
+
+    def __init__(self, on_stock: Collection[str]) -> None:
+        self._on_stock = on_stock
+
+    def watch(self, layer: Layer, step: Step, operands: Operands) -> Solver:
+        problem, solver, operation = step.problem, step.solver, OPERATIONS[step.problem.op]
+        if self._on_stock and step.candidate.name != STOCK:
+            stock = stock_for(problem)
+            kernel = prepare(stock, problem, step.conditions)
+            stocks = make_solver(stock, kernel, problem, step.conditions, operands, pack_anew)
+            if problem.direction in self._on_stock:
+                solver = stocks
+            elif problem.direction == "backward":
+                solver = _spliced(solver, stocks)
+        if isinstance(operation, Joint) and _drops_out(problem):
+            return lambda *operands: solver(*operation.rehearsal(problem, operands))
+        return solver
+
+
+def _spliced(forward: Solver, backward: Solver) -> Solver:
+    """The values of one solver, with the gradients of another."""
+
+    def splice(value: Any, carrier: Any) -> Any:
+        if isinstance(value, Tensor):
+            return value.detach().clone().add_(carrier - carrier.detach())
+        return value and tuple(map(splice, value, carrier))
+
+    return lambda *operands: splice(forward(*operands), backward(*operands))
