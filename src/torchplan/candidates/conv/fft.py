@@ -10,6 +10,7 @@ Everything is a correlation at stride 1. A stride is outputs left out, or zeros 
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ import torch
 from torch import Tensor
 
 from torchplan.candidate import Kernel
+from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
 from torchplan.candidates.conv.windows import overlap, overlaps, pieces, window
 from torchplan.problem import Layout, Shape
@@ -24,6 +26,7 @@ from torchplan.problem import Layout, Shape
 _LENGTHS = sorted(odd << twos for odd in (1, 3, 5, 9, 15) for twos in range(1, 26))
 _FEWEST_TAPS = 16
 _MOST_SPECTRA = 512 << 20  # bytes, of the filters
+_TABLES = 128 << 10  # bytes that the library takes itself, beside a small share of the data
 # Costs, in the operations that a direct kernel would do in the same time.
 _PER_ELEMENT, _PER_LEVEL, _PER_PRODUCT, _PER_BYTE = 150, 12, 24, 8
 
@@ -241,10 +244,19 @@ class Fft(ConvCandidate):
         return problem.work() if small else self._blocks(problem).cost
 
     def workspace(self, problem: ConvProblem) -> int:
-        size, _, slab, _ = self._blocks(problem)
-        sums = 4 * _spectra_bytes(problem, size) * (problem.direction == "grad_weight")
+        (size, step, slab, _), sides = self._blocks(problem), _sides(problem)
         copy = problem.bytes_of(problem.result) * (problem.layout != "contiguous")
-        return math.prod(slab) * _block_bytes(problem, size) + sums + copy
+        if problem.direction == "grad_weight":
+            sums = 4 * _spectra_bytes(problem, size)
+            return math.prod(slab) * _block_bytes(problem, size) + sums + copy
+        # Spectra are a little larger than blocks. The inverse transform copies its input.
+        spectrum = 2 * problem.bytes_of((*slab, *size[:-1], size[-1] // 2 + 1))
+        inverse = (3 if problem.rank == 1 else 4) * sides.targets
+        need = spectrum * max(3 * sides.sources, inverse)
+        need += _TABLES + need // 64
+        if all(map(operator.ge, map(operator.mul, slab[1:], step), sides.outputs)):
+            need -= stock.unwritten(problem, slab[0])
+        return max(need, copy)
 
     def packed_bytes(self, problem: ConvProblem) -> int:
         spectra = _spectra_bytes(problem, self._blocks(problem).size)

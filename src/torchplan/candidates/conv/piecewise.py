@@ -144,7 +144,15 @@ class Chunked(_Piecewise):
         return ""
 
     def workspace(self, problem: ConvProblem) -> int:
-        return _need(_piece(problem, self.box(problem)), self._most)
+        box = self.box(problem)
+        need = _need(piece := _piece(problem, box), self._most)
+        if problem.direction == "grad_weight":
+            return need
+        if box[1:] == problem.small[2:] and not problem.scatters:
+            need -= stock.unwritten(problem, box[0] + problem.small[0] % box[0])
+            as_it_is = piece.input[2:] == problem.large[2:] and not any(problem.padding)
+            need -= problem.bytes_of(piece.input) * as_it_is
+        return max(need, problem.bytes_of(problem.result) * (problem.layout != "contiguous"))
 
     def uses(self, problem: ConvProblem) -> tuple[str, ...]:
         piece = _piece(problem, self.box(problem))
@@ -196,7 +204,8 @@ class Patches(_Piecewise):
         copies = [piece.input] * (any(problem.padding) or problem.scatters)
         copies += [problem.small, problem.large] * (problem.direction == "grad_weight")
         copies += [problem.result] * (problem.layout == "channels_last")
-        return unfolded * (problem.scatters or not in_place) + problem.bytes_of(*copies)
+        product = unfolded + stock.blas_workspace(problem)
+        return product * (problem.scatters or not in_place) + problem.bytes_of(*copies)
 
     def solve(self, piece: ConvProblem, *operands: Any) -> Tensor:
         first, weight, third = operands

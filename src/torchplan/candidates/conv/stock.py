@@ -1,5 +1,6 @@
 """Whatever stock PyTorch does."""
 
+import math
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torchplan.problem import Shape
 
 _PER_UNFOLDED = 100
 _WIDEST_BLOCK = 16  # of oneDNN's channels
+_PANEL_ROWS, _PANEL_DEPTH, _PANEL_COLUMNS = 512, 192, 6600  # MKL's largest, as measured
 _FAMILIES = {
     "Mkldnn": "onednn",
     "MkldnnTranspose": "onednn",
@@ -103,7 +105,28 @@ def im2col_workspace(problem: ConvProblem) -> int:
         return 0
     whole_batch = problem.device == "cpu" and set(problem.dilation) == {1}
     grouped = problem.bytes_of(problem.output) if problem.groups > 1 else 0
-    return problem.unfolded_bytes(problem.input[0] if whole_batch else 1) + grouped
+    unfolded = problem.unfolded_bytes(problem.input[0] if whole_batch else 1)
+    return unfolded + grouped + blas_workspace(problem)
+
+
+def blas_workspace(problem: ConvProblem) -> int:
+    """For the product with one unfolded image, each thread packs a panel of both matrices."""
+    if problem.device != "cpu":
+        return 0
+    rows, depth = problem.weight[0] // problem.groups, math.prod(problem.weight[1:])
+    columns, threads = math.prod(problem.small[2:]), torch.get_num_threads()
+    if problem.direction == "grad_weight":
+        depth, columns = columns, depth
+    elif problem.scatters:
+        rows, depth = depth, rows
+    depth = depth if depth <= _PANEL_DEPTH else min(-(-depth // 2), _PANEL_DEPTH)
+    columns = min(threads * _PANEL_COLUMNS, min(threads, 2) * columns)
+    return problem.bytes_of((depth, min(threads, 2) * min(rows, _PANEL_ROWS) + columns))
+
+
+def unwritten(problem: ConvProblem, images: int) -> int:
+    """The part of a new result that some images are yet to fill. Until then it has no pages."""
+    return problem.bytes_of((images, *problem.result[1:])) * (problem.device == "cpu")
 
 
 def im2col_work(problem: ConvProblem) -> float:
