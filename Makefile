@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 TORCH ?= torch==2.14.1 torchvision==0.29.1
+CPU_TORCH := torch==2.13.0
 OLDEST_TORCH := torch==2.11.0 torchvision==0.26.0
 TESTS ?=
 # Two workers with two threads each may share two cores, so idle threads must not spin.
@@ -9,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 CXX_SOURCES := $(shell find csrc cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test sweep lint format bench test-asan test-emulated test-oldest clean
-.PHONY: gpu-wheels has-gpu test-gpu bench-gpu
+.PHONY: test-cpu-only gpu-wheels has-gpu test-gpu bench-gpu
 
 build: $(VENV)/.built
 
@@ -25,6 +26,33 @@ sweep: $(VENV)/.built $(VENV)/.extra-test
 
 test-oldest:
 	$(MAKE) test VENV=.venv-2.11 TORCH="$(OLDEST_TORCH)"
+
+# The quick tests on a build of torch without CUDA, as most CPU servers have. The wheel is made of
+# the kernels that are built already.
+CPU_VENV := .venv-cpu
+CPU_PYTEST := $(subst $(BIN)/,$(CPU_VENV)/bin/,$(PYTEST))
+CPU_TESTS := tests/native/test_private.py tests/runtime/test_layout.py \
+  tests/verbs/test_missing_backends.py tests/tuning/test_answers.py tests/tuning/test_copies.py \
+  tests/compiling/test_fusing.py::test_the_private_entry_points_are_there \
+  tests/placement/test_processes.py::test_the_private_entry_points_are_there
+
+test-cpu-only: $(CPU_VENV)/.torch $(VENV)/.kernels
+	@$(CPU_VENV)/bin/python -W ignore -c \
+	  'import sys, torch; torch.version.cuda and sys.exit("This build of torch has CUDA.")'
+	rm -rf build/cpu-only
+	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/cpu-only .
+	$(CPU_VENV)/bin/pip install -q --force-reinstall --no-deps build/cpu-only/*.whl
+	$(CPU_VENV)/bin/pip install -q --no-compile build/cpu-only/*.whl
+	$(CPU_PYTEST) --dist loadfile $(or $(TESTS),$(CPU_TESTS))
+
+# A wheel that pip finds on disk comes first. PyPI's own for Linux have CUDA.
+$(CPU_VENV)/.torch: CPU_INSTALL = $(CPU_VENV)/bin/pip install -q --no-compile
+$(CPU_VENV)/.torch:
+	$(PYTHON) -m venv $(CPU_VENV)
+	$(CPU_INSTALL) --no-deps --no-index $(CPU_TORCH) 2> /dev/null || \
+	  $(CPU_INSTALL) --no-deps --index-url https://download.pytorch.org/whl/cpu $(CPU_TORCH)
+	$(CPU_INSTALL) $(CPU_TORCH) numpy pytest pytest-xdist hypothesis
+	touch $@
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
