@@ -46,10 +46,13 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
         return msgspec.json.decode(msgspec.json.encode(self))
 
     def __str__(self) -> str:
+        kept = "stock kept" + (f": {self.reason}" if self.reason else "")
+        kept += f"; best loser: {self.best_loser}" if self.best_loser else ""
         if self.before is None:
             speed = f"stock not run (over a limit) -> {format_seconds(self.after)}"
+            speed += f" ({kept})" * self.kept_stock
         else:
-            gain = "stock kept" if self.kept_stock else f"{self.before / self.after:.2f}x"
+            gain = kept if self.kept_stock else f"{self.before / self.after:.2f}x"
             speed = f"{format_seconds(self.before)} -> {format_seconds(self.after)} ({gain})"
         speed += ", remembered" * self.remembered
         parts = [
@@ -59,6 +62,4 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
             "not compared" if self.difference is None else f"difference {self.difference:.1e}",
         ]
         parts += [f"first call {format_seconds(self.first_call)}"] if self.first_call else []
-        why = f"\nStock was kept because {self.reason}." if self.reason else ""
-        loser = f" The best loser: {self.best_loser}." if self.best_loser else ""
-        return ", ".join(parts) + why + loser
+        return ", ".join(parts)

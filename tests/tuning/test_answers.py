@@ -69,7 +69,7 @@ def test_a_few_pixels_may_round_the_other_way_and_a_label_may_not():
 
 @pytest.fixture
 def skewed(registered, monkeypatch):
-    """Registers a convolution that wins one direction, and whose results are `factor` too large."""
+    """Registers a convolution that wins. It is off by `factor`, or with None rounds otherwise."""
     monkeypatch.setattr(Bench, "time", lambda _, it: 1e-4 if it.name == "skewed" else 1e-3)
 
     def register(direction, factor):
@@ -77,6 +77,8 @@ def skewed(registered, monkeypatch):
             name, ops, directions = "skewed", ("conv2d",), (direction,)
 
             def run(self, problem, *operands):
+                if factor is None:
+                    return Stock().run(problem, operands[0] * 3, *operands[1:]) / 3
                 return Stock().run(problem, *operands) * factor
 
         registered(Skewed)
@@ -117,6 +119,17 @@ def test_errors_that_add_up_in_the_gradients_are_replaced(skewed):
     assert_close(gradients(model, x), gradients(stock, x), 5e-5)
 
 
+def test_the_rounding_of_16_bit_gradients_is_no_error(skewed):
+    skewed("grad_input", None)
+    layers = (it for _ in range(12) for it in (conv(bias=False), nn.BatchNorm2d(8), nn.Tanh()))
+    model = nn.Sequential(*layers).bfloat16()
+    torchplan.pin(model, "*", "torch", op="batch_norm")
+    torchplan.pin(model, "*", forward="torch", grad_weight="torch", op="conv")
+    torchplan.require(model, "*", tolerance=1e-2)
+    outcome = tune_regardless(model, image().bfloat16()).outcome
+    assert not outcome.kept_stock and outcome.difference > 5e-3
+
+
 def test_a_relu_that_rounding_tips_is_no_error(skewed):
     skewed("forward", 1.00001)
     layer, x = conv(), image()
@@ -142,5 +155,5 @@ def test_other_dropout_masks_are_no_error_and_hide_none(registered, monkeypatch,
     registered(OwnMasks)
     monkeypatch.setattr(Bench, "time", lambda _, it: 1e-4 if it.name == "masks" else 1e-3)
     plan = tune_regardless(Call(forward, project=nn.Linear(12, 12)), image())
-    assert ("masks" in str(plan).partition("Stock was kept")[0]) == kept
+    assert ("masks" in str(plan).partition("stock kept")[0]) == kept
     assert plan.outcome.difference < 5e-5

@@ -101,3 +101,10 @@ def test_an_example_with_no_planned_call_gives_a_warning():
     model = Call(lambda self, x: self.conv(x) if len(x) > 1 else x.sin(), conv=conv()).eval()
     with pytest.warns(torchplan.PlanWarning, match=r"no call that it can plan in example 2 \(1x"):
         tune_regardless(model, X, X[:1])
+
+
+def test_a_pin_reaches_a_copy_that_exists(native_calls):
+    model = Detector()
+    model(X)
+    torchplan.pin(model, "net.3", "winograd")
+    assert launches(model, native_calls) == 1

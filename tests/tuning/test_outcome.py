@@ -56,7 +56,7 @@ def test_stock_is_kept_with_its_reason_and_the_best_loser(monkeypatch, seconds, 
     outcome = torchplan.tune(conv().eval(), image()).outcome
     assert outcome.kept_stock and reason in outcome.reason and outcome.reason in str(outcome)
     assert outcome.best_loser == Loser("aten.im2col", "", seconds, 1.0)
-    assert "The best loser: aten.im2col in (model)" in str(outcome)
+    assert "best loser: aten.im2col in (model)" in str(outcome)
 
 
 def test_a_budget_is_named_as_the_reason():

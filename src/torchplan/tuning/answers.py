@@ -37,13 +37,15 @@ class Gap(NamedTuple):
 
     outputs: float | None
     gradients: float | None
+    noise: float = 0.0  # what rounding alone can make of the gradients
 
     @property
     def worst(self) -> float | None:
-        return _largest(self)
+        return _largest([self.outputs, self.gradients])
 
     def is_within(self, allowance: float) -> bool:
-        return (self.worst or 0.0) <= allowance
+        outputs, gradients = self.outputs or 0.0, self.gradients or 0.0
+        return outputs <= allowance and gradients <= max(allowance, self.noise)
 
 
 def leaves_of(result: Any) -> Iterator[tuple[Any, bool]]:

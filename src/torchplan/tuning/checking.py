@@ -16,7 +16,11 @@ from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
 from torchplan.tuning.answers import Answers, Gap, drop_what_varies, gap_between
 from torchplan.tuning.discovery import Discovery
+from torchplan.tuning.racer import trials_of
 from torchplan.tuning.rehearsal import Rehearsal
+
+_OTHER_DIGITS = 0.7  # a scale that changes how everything is rounded
+_NOISE_MARGIN = 2
 
 
 def gap_to_stock(rehearsal: Rehearsal, discovery: Discovery, expected: list[Answers]) -> Gap:
@@ -37,8 +41,11 @@ def gap_to_stock(rehearsal: Rehearsal, discovery: Discovery, expected: list[Answ
     gap = gap_between(actual, expected)
     if (gap.gradients or 0.0) > allowance:
         # Rounding tips a ReLU here and there, and its gradient jumps. So both get one forward pass.
-        alike = gap_between(_run(rehearsal), _run(rehearsal, on_stock=GRADIENTS))
-        gap = gap._replace(gradients=alike.gradients)
+        alike = _run(rehearsal, GRADIENTS)
+        gap = gap._replace(gradients=gap_between(_run(rehearsal), alike).gradients)
+        if (gap.gradients or 0.0) > allowance:  # as in 16 bits, where any two kernels drift apart
+            noise = gap_between(_run(rehearsal, GRADIENTS, _OTHER_DIGITS), alike).gradients
+            gap = gap._replace(noise=_NOISE_MARGIN * (noise or 0.0))
     return gap
 
 
@@ -46,8 +53,8 @@ def _drops_out(problem: Problem) -> bool:
     return getattr(problem, "dropout", False)
 
 
-def _run(rehearsal: Rehearsal, on_stock: Collection[str] = ()) -> list[Answers]:
-    rehearsal.install(_Steady(on_stock), capturing=() if "forward" in on_stock else None)
+def _run(rehearsal: Rehearsal, on_stock: Collection[str] = (), scale: float = 1) -> list[Answers]:
+    rehearsal.install(_Steady(on_stock, scale), capturing=() if "forward" in on_stock else None)
     try:
         return rehearsal.run_all()
     finally:
@@ -55,14 +62,18 @@ def _run(rehearsal: Rehearsal, on_stock: Collection[str] = ()) -> list[Answers]:
 
 
 class _Steady(Observer):
-    """Follows the plan with no dropout inside a planned call, and some directions on stock."""
+    """Follows the plan with no dropout inside a planned call, and some directions on stock.
 
-    def __init__(self, on_stock: Collection[str]) -> None:
-        self._on_stock = on_stock
+    Gradients are computed at `scale` times their size.
+    """
+
+    def __init__(self, on_stock: Collection[str], scale: float) -> None:
+        self._on_stock, self._scale = on_stock, scale
 
     def watch(self, layer: Layer, step: Step, operands: Operands) -> Solver:
         problem, solver, operation = step.problem, step.solver, OPERATIONS[step.problem.op]
-        if self._on_stock and step.candidate.name != STOCK:
+        stock_is_wrong = any(it.status == "wrong" for it in trials_of((layer, problem))[:1])
+        if self._on_stock and step.candidate.name != STOCK and not stock_is_wrong:
             stock = stock_for(problem)
             kernel = prepare(stock, problem, step.conditions)
             stocks = make_solver(stock, kernel, problem, step.conditions, operands, pack_anew)
@@ -70,6 +81,8 @@ class _Steady(Observer):
                 solver = stocks
             elif problem.direction == "backward":
                 solver = _spliced(solver, stocks)
+        if problem.direction in GRADIENTS and (scale := self._scale) != 1:
+            return lambda grad, *others: solver(grad * scale, *others) / scale
         if isinstance(operation, Joint) and _drops_out(problem):
             return lambda *operands: solver(*operation.rehearsal(problem, operands))
         return solver

@@ -117,6 +117,14 @@ def following(
         yield named
 
 
+def pass_plan_on(model: nn.Module) -> None:
+    """To the copies that the model has made already."""
+    for copy, original in held_by(model).items():
+        with following(wiring.layers_of(model), copy, original) as layers:
+            for layer in layers.values():
+                layer.packed.clear()
+
+
 @contextlib.contextmanager
 def standing_in(
     model: nn.Module, layers: wiring.Layers, copies: dict[str, nn.Module], keep: bool

@@ -14,6 +14,7 @@ from torchplan.native import memory
 from torchplan.outcome import Outcome
 from torchplan.timing import Trial
 from torchplan.tuning import shortfalls, verdict
+from torchplan.tuning.answers import Gap
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import Progress, Racer, chosen_trial
 from torchplan.tuning.rehearsal import Rehearsal
@@ -49,10 +50,10 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         racer.fill_in()
         mend_expected(rehearsal, discovery)
         progress(len(racer.raced), len(racer.raced) + 1, "comparing with stock")
-        comparisons, difference = _hear_verdict(rehearsal, discovery, racer, deadline)
+        comparisons, gap = _hear_verdict(rehearsal, discovery, racer, deadline)
         ranks.agree(discovery)
-    if difference is not None and difference > 2 * discovery.allowance() > 0:
-        warnings.warn(_UNLIKE_STOCK.format(difference), FallbackWarning, stacklevel=3)
+    if discovery.allowance() and not gap.is_within(2 * discovery.allowance()):
+        warnings.warn(_UNLIKE_STOCK.format(gap.worst), FallbackWarning, stacklevel=3)
     for complaint in shortfalls.unseen(rehearsal, discovery):
         warnings.warn(complaint, PlanWarning, stacklevel=3)
     kept_stock = all(layer.plan.choices[problem] == Choice() for layer, problem in discovery.usages)
@@ -75,7 +76,7 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         tuning=time.perf_counter() - started,
         packed=sum(layer.packed.nbytes() for layer in layers),
         scratch=memory.scratch_bytes(),
-        difference=difference,
+        difference=gap.worst,
         kept_stock=kept_stock,
         reason=shortfalls.why_stock(discovery, racer) if kept_stock else None,
         best_loser=shortfalls.best_loser(discovery) if kept_stock else None,
@@ -114,14 +115,14 @@ def _picks(discovery: Discovery) -> dict[Site, Trial]:
 
 def _hear_verdict(
     rehearsal: Rehearsal, discovery: Discovery, racer: Racer, deadline: float
-) -> tuple[list[verdict.Comparison], float | None]:
+) -> tuple[list[verdict.Comparison], Gap]:
     """Gives back to stock what gains no example. The times, and how far the outputs differ."""
     expected, allocation = discovery.expected, discovery.allocation
     if expected is None or not (racer.raced or time.perf_counter() < deadline):
-        return [], None
-    difference = verdict.keep_answers(rehearsal, discovery, racer, expected, deadline)
+        return [], Gap(None, None)
+    gap = verdict.keep_answers(rehearsal, discovery, racer, expected, deadline)
     if allocation and not allocation.fits_beside(_picks(discovery), discovery.stock_trials()):
-        return [], difference
+        return [], gap
     comparisons, losers, winners = [], set[Site](), set[Site]()
     pairs = zip(rehearsal.examples, discovery.by_example, strict=True)
     timed = [verdict.compare(rehearsal, *pair, racer.timings, deadline) for pair in pairs]
@@ -138,5 +139,5 @@ def _hear_verdict(
         comparisons += [comparison] if comparison else []
     if losers - winners:
         verdict.revert(losers - winners, discovery, stock_fits=True)
-        difference = verdict.keep_answers(rehearsal, discovery, racer, expected, deadline)
-    return comparisons if len(comparisons) == len(rehearsal.examples) else [], difference
+        gap = verdict.keep_answers(rehearsal, discovery, racer, expected, deadline)
+    return comparisons if len(comparisons) == len(rehearsal.examples) else [], gap

@@ -14,7 +14,7 @@ from torchplan.choice import Choice
 from torchplan.errors import ExampleError
 from torchplan.planning.evidence import Timings, key_of_model
 from torchplan.problem import GRADIENTS
-from torchplan.tuning.answers import gap_between
+from torchplan.tuning.answers import Gap, gap_between
 from torchplan.tuning.checking import gap_to_stock
 from torchplan.tuning.discovery import Discovery, Outputs
 from torchplan.tuning.examples import Example
@@ -74,11 +74,8 @@ def revert(sites: Iterable[Site], discovery: Discovery, stock_fits: bool) -> Non
 
 def keep_answers(
     rehearsal: Rehearsal, discovery: Discovery, racer: Racer, expected: Outputs, deadline: float
-) -> float | None:
-    """Replaces the least accurate choices until outputs and gradients are stock's.
-
-    Gives the difference, or None if there was nothing to compare.
-    """
+) -> Gap:
+    """Replaces the least accurate choices until outputs and gradients are stock's."""
     allowance = discovery.allowance()
     for share in (*_DEMOTIONS, None):
         try:
@@ -86,7 +83,7 @@ def keep_answers(
         except ExampleError:
             break
         if gap.is_within(allowance):
-            return gap.worst
+            return gap
         error = gap.outputs or 0.0
         if share == _DEMOTIONS[0] and _has_graphs(rehearsal) and allowance < error / _UNLIKE:
             # Code that asks whether it is being compiled may have taken another branch.
@@ -102,7 +99,7 @@ def keep_answers(
             break
     racer.inaccurate = True
     revert(racer.raced, discovery, stock_fits=False)
-    return gap_to_stock(rehearsal, discovery, expected).worst
+    return gap_to_stock(rehearsal, discovery, expected)
 
 
 def _demote(discovery: Discovery, racer: Racer, share: float, directions: Iterable[str]) -> bool:

@@ -113,9 +113,7 @@ def apply(
         if data.placement:
             placing.settle(model, layers, _placement_here(data.placement, model))
         _report_other_machine(data)
-        for copy, original in copies.held_by(model).items():
-            with copies.following(layers, copy, original):
-                refresh(copy)
+    copies.pass_plan_on(model)
     return plan_of(model)
 
 

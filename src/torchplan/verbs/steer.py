@@ -21,6 +21,7 @@ from torchplan.planning.terms import name_layer, pin_applies
 from torchplan.problem import Direction, Problem
 from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
+from torchplan.tuning import copies
 from torchplan.verbs import arguments
 from torchplan.verbs.borrowing import borrowed_by
 from torchplan.verbs.plans import snapshot
@@ -69,6 +70,7 @@ def pin(
             _choose_again(layer)
         if set(names.values()) != {AUTO}:
             _warn_if_borrowed(chosen, all_layers)
+    copies.pass_plan_on(model)
     return snapshot(model)
 
 
@@ -100,6 +102,7 @@ def require(
                 own |= {key: overlay(own.get(key, Rules()), rules) for key in keys}
             _check_module(layer)
             _choose_again(layer)
+    copies.pass_plan_on(model)
     return snapshot(model)
 
 
