@@ -168,7 +168,8 @@ def test_where_stock_is_wrong_another_runs(rival, monkeypatch):
     monkeypatch.setattr(Stock, "run", lambda self, problem, *operands: torch.ones(problem.output))
     rival("mine", 5)
     model = conv().eval()
-    torchplan.tune(model, image())
+    with pytest.warns(torchplan.FallbackWarning, match="so mine runs"):
+        torchplan.tune(model, image())
     assert ran(model, image()) == {("", "forward"): "mine"}
 
 

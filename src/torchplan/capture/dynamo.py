@@ -40,7 +40,7 @@ _CONFIG = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "record_runtime_overhead": False,
 }
-_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to")
+_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "dropout")
 _TRANSFORMS = (
     "_vmap_",
     "_grad_increment",
@@ -195,7 +195,7 @@ def _reason(error: Exception) -> str:
 def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]) -> Graph:
     """A copy with facts in the place of fake tensors, and nothing else of Dynamo's."""
     graph, copies = Graph(), dict[Node, Node]()
-    written = _written(traced)
+    memories = _memories(traced)
     for node in sorted(traced.nodes, key=lambda it: it not in weights):
         if node.target is torch._C._log_api_usage_once:
             continue
@@ -204,26 +204,29 @@ def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]
         copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         layer = ["", *(names[key] for key in stack if key in names)][-1]
-        facts = _facts(node.meta.get("example_value"), written)
+        facts = _facts(node.meta.get("example_value"), *memories)
         copy.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
     return graph
 
 
-def _written(traced: Graph) -> dict[int, int]:
-    """For each storage that may be written to, the first of those that it may turn out to be.
+def _memories(traced: Graph) -> tuple[dict[int, int], set[int]]:
+    """For some storages, the first of those that they may turn out to be, and which are written to.
 
-    Whether `contiguous` or `reshape` copies depends on strides, and the tracer only guesses those.
+    Whether `contiguous` or `reshape` copies depends on strides, and the tracer only guesses those,
+    which matters where there is a write. That of torch 2.11 takes an idle dropout for a copy.
     """
-    first, written = dict[int, int](), set[int]()
+    first, written, dropped = dict[int, int](), set[int](), set[int]()
     for node in traced.nodes:
-        may_be_view = getattr(node.target, "__name__", node.target) in _VIEW_OR_COPY
-        origin = node.all_input_nodes[0] if may_be_view and node.all_input_nodes else node
+        name = getattr(node.target, "__name__", node.target)
+        origin = [*node.all_input_nodes, node][0] if name in _VIEW_OR_COPY else node
         for fake in _tensors(node.meta.get("example_value")):
             source = _storage([*_tensors(origin.meta.get("example_value")), fake][0])
             root = first.setdefault(_storage(fake), first.get(source, _storage(fake)))
             if fake.is_inference() or fake._version:
                 written.add(root)
-    return {storage: root for storage, root in first.items() if root in written}
+            elif name == "dropout":
+                dropped.add(root)
+    return {it: root for it, root in first.items() if root in written or root in dropped}, written
 
 
 def _check(node: Node) -> None:
@@ -259,19 +262,20 @@ def _hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, torch.SymInt) else number
 
 
-def _facts(value: Any, written: dict[int, int]) -> Facts:
+def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
     if isinstance(value, torch.SymInt | torch.Size | int):
         return Facts(number=_hint(value))
     if not (tensors := _tensors(value)):
         return Facts()
     first = tensors[0]
+    storage = aliases.get(_storage(first), _storage(first))
     return Facts(
         shape=tuple(_hint(first.shape)) if value is first else (),
         ordinary=all(map(_is_ordinary, tensors)),
         tensor=id(value),
-        storage=written.get(_storage(first), _storage(first)),
+        storage=storage,
         whole=_hint(first.numel()) * first.itemsize == _hint(first.untyped_storage().nbytes()),
-        written=_storage(first) in written,
+        written=storage in written,
     )
 
 
