@@ -213,7 +213,7 @@ def _memories(traced: Graph) -> tuple[dict[int, int], set[int]]:
     """For some storages, the first of those that they may turn out to be, and which are written to.
 
     Whether `contiguous` or `reshape` copies depends on strides, and the tracer only guesses those,
-    which matters where there is a write. That of torch 2.11 takes an idle dropout for a copy.
+    which matters where there is a write. Before torch 2.14, it takes an idle dropout for a copy.
     """
     first, written, dropped = dict[int, int](), set[int](), set[int]()
     for node in traced.nodes:
