@@ -1,5 +1,7 @@
 #include "pointwise.h"
 
+#include "bands.h"
+
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
@@ -111,14 +113,12 @@ void gather_block(const Gather& gather, Range pixels, Range channels, Pixels<flo
 
 void gather_all(const Gather& gather, const float* residual, float* output, Index pixels,
                 Threads threads) {
-  constexpr Index kTaskFloats = 16 << 10, kBlockFloats = 4 << 10;
+  constexpr Index kBlockFloats = 4 << 10;
   Index channels = 0;
   for (Index at = 0; at < gather.count; ++at) channels += gather.sources[at].channels;
-  const Index tasks = min(min(ceil_div(pixels * channels, kTaskFloats), 4 * threads.count), pixels);
   const Index block = max(kBlockFloats / channels, 4);
   const PixelStrides strides = resolved(gather.strides, channels, channels);
-  for_each_task(worth(threads, 4 * pixels * channels), tasks, [&](Index task, Index) {
-    const Range mine = part({0, pixels}, task, tasks);
+  for_each_band(threads, pixels, 2 * pixels * channels, [&](Range mine) {
     for (Index index = 0; index * block < mine.size(); ++index) {
       const Range some = piece(mine, index, block);
       gather_block(gather, some, {0, channels},
