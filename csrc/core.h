@@ -169,8 +169,9 @@ struct ConvStage {
 // Runs stages a band of rows at a time, so that no image between them leaves a core's cache. The
 // bits are those of running them in turn. The last output must not overlap the first input.
 struct BandedKernel {
-  // How many of the first stages gain from it: 0, or at least 2. Pointers among the operands say
-  // only whether there is a gather, a residual or row sums.
+  // How many of the first stages gain from it: 0, or at least 2. A run ends before a stage that
+  // writes NCHW. Pointers among the operands say only whether there is a gather, a residual or row
+  // sums.
   Index (*length)(const ConvStage*, Index count, int threads);
   Index (*workspace_size)(const ConvStage*, Index count, int threads);
   void (*run)(const ConvStage*, Index count, float* workspace, Threads);

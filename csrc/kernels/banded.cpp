@@ -125,6 +125,7 @@ Index strips_of(const ConvShape& last, int threads) {
 bool joins(const ConvStage& before, const ConvStage& stage, int threads) {
   const ConvShape& s = stage.shape;
   if (!before.kernel->runs_in_bands || !stage.kernel->runs_in_bands) return false;
+  if (!before.operands.output_channels_last || !stage.operands.output_channels_last) return false;
   if (before.operands.gather || (s.groups == 1 && !is_pointwise(s))) return false;
   // A run should start at a narrow image and end at one.
   if (before.shape.groups == 1 && s.in_channels < s.out_channels) return false;

@@ -261,6 +261,19 @@ double banded(const KernelSet& set) {
   return error_of(output.dense(), exact(all.back().output)) + error_of(banded_sums, exact(sums));
 }
 
+// An expansion, a depthwise layer and a projection on a large image are one run, if all are NHWC.
+double banded_length(const KernelSet& set) {
+  const Extent size = {between(500, 999), between(30, 50)}, one = {1, 1}, none = {0, 0};
+  ConvStage stages[] = {
+      {set.direct, {1, 16, 96, 1, size, size, one, one, none, one}, {48, false}, {}},
+      {set.depthwise, {1, 96, 96, 96, size, size, {3, 3}, one, one, one}, {1, false}, {}},
+      {set.direct, {1, 96, 24, 1, size, size, one, one, none, one}, {48, false}, {}}};
+  for (ConvStage& stage : stages)
+    stage.operands.input_channels_last = stage.operands.output_channels_last = true;
+  const bool nhwc = stages[2].operands.output_channels_last = coin();
+  return set.banded->length(stages, 3, 2) == (nhwc ? 3 : 2) ? 0 : kInfinity;
+}
+
 // The smooth gates far from zero, where torch gives exactly these.
 double gates(const KernelSet& set) {
   const float far = float(between(200, 9999)) * std::pow(10.0f, between(0, 34));
@@ -515,6 +528,7 @@ const Case kCases[] = {
     {"depthwise", depthwise, 1e-5},
     {"depthwise unrolled", depthwise_unrolled, 1e-5},
     {"banded", banded, 0},
+    {"banded length", banded_length, 0},
     {"gates", gates, 0},
     {"transposed", transposed_conv, 1e-5},
     {"pool", pool, 1e-6},
