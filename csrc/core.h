@@ -202,6 +202,35 @@ struct LayerNorm {
   float epsilon;
 };
 
+// [batch][head][position][feature] with dense features. A stride is 0 along a broadcast axis.
+template <class Element>
+struct Heads {
+  Element* data;
+  Index batch, head, position;  // strides, in elements
+};
+
+// softmax(scale query key^T + mask) value. Each run of heads / key_heads heads shares keys and
+// values. A query that may see no key gives zeros.
+struct AttentionShape {
+  Index batch, heads, key_heads, queries, keys, depth, value_depth;
+  float scale;
+  bool causal;  // query i sees keys 0 to i
+};
+
+// A mask's positions are the queries, and its features the keys. At most one is not null.
+struct AttentionOperands {
+  Heads<const float> query, key, value;
+  Heads<const bool> allowed;
+  Heads<const float> bias;
+  Heads<float> output;
+  float* workspace;
+};
+
+struct AttentionKernel {
+  Index (*workspace_size)(const AttentionShape&, int threads);
+  void (*run)(const AttentionShape&, const AttentionOperands&, Threads);
+};
+
 // The filters' gradient. The order of its sums depends on the shape and the schedule alone.
 struct GradientKernel {
   Index (*workspace_size)(const ConvShape&, Schedule, int threads);
@@ -291,6 +320,13 @@ struct KernelSet {
   void (*interleave)(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
   void (*resize)(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
   void (*layer_norm)(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
+  const AttentionKernel* attention;
+  // A linear layer on any number of rows: 1x1 with no padding, stride 1 and one group. NHWC only,
+  // and no gathering. It fits its schedule to the rows by itself.
+  const ConvKernel* product;
+  // Several of those on one input, in the largest of their workspaces. If `gated`, there are two of
+  // one width, and only the second's output is written: the product of both results.
+  void (*products)(const ConvStage*, Index count, bool gated, float* workspace, Threads);
 };
 
 // The sets that this processor can run, best first, ending in a null.

@@ -11,6 +11,8 @@ extern const ConvKernel kWinogradFive, kWinogradStrided, kWinograd3Stem, kWinogr
 extern const GradientKernel kWinograd2Gradient, kWinograd4Gradient, kWinograd6Gradient;
 extern const GradientKernel kWinograd2RowGradient, kWinograd4RowGradient, kWinograd6RowGradient;
 extern const GradientKernel kDirectGradient, kDepthwiseGradient;
+extern const ConvKernel kProduct;
+extern const AttentionKernel kAttention;
 extern const BandedKernel kBanded;
 extern const NormKernel kBatchNorm;
 extern const RecurrentKernel kRecurrent;
@@ -29,6 +31,7 @@ void unpool(const ConvShape&, const float* grad_output, const Index* indices, bo
             float* grad_input, Threads);
 std::uint64_t checksum(const void* data, Index bytes);
 
+void products(const ConvStage*, Index count, bool gated, float* workspace, Threads);
 void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);
 void interleave(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
 void resize(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);

@@ -79,6 +79,7 @@ struct Pool {
 };
 
 void bind_kernels(nb::module_&);
+void bind_attention(nb::module_&);
 void bind_programs(nb::module_&);
 void bind_guards(nb::module_&);
 

@@ -34,6 +34,7 @@ class Kernel(NamedTuple):
     fused: NativeConv | None = None  # what runs it in a program, with the calls around it
     unpacked: Callable[..., Any] | None = None  # `run` and `pack` in one, for changing weights
     pooling: NativePool | None = None  # the same for pooling
+    attends: bool = False  # a program can run it as its own attention instruction
 
 
 class Candidate(Generic[P]):

@@ -1,0 +1,7 @@
+#include "kernels.h"
+
+namespace torchplan::TORCHPLAN_ISA {
+
+const AttentionKernel kAttention = {};
+
+}  // namespace torchplan::TORCHPLAN_ISA
