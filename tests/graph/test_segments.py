@@ -192,6 +192,19 @@ def test_without_dynamo_the_model_runs_layer_by_layer(monkeypatch):
     assert "compile_frame" in graphs(model, x)[""]["uncaptured"]
 
 
+def test_settings_for_torch_compile_do_not_reach_a_capture(capsys):
+    import torch._inductor.config
+
+    model, stock = captured(Block())
+    with torch._inductor.config.patch(freezing=True):
+        assert_like_stock(model, stock, image())
+        assert graphs(model, image())[""]["native_calls"] == 1
+    model, _ = captured(Call(lambda self, x: print("called") or self.conv(x), conv=conv()))
+    with torch._dynamo.config.patch(ignore_logging_functions={print}), torch.no_grad():
+        model(image())
+    assert capsys.readouterr().out == "called\n"
+
+
 def test_a_wrong_program_is_never_used(monkeypatch):
     monkeypatch.setattr(lower, "_folded", lambda *given, real=lower._folded: 2 * real(*given))
     with pytest.warns(torchplan.FallbackWarning, match="its program was off"):

@@ -7,6 +7,7 @@ runs layer by layer.
 
 import builtins
 import contextlib
+import copy
 import itertools
 import logging
 import threading
@@ -141,6 +142,7 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
 def _dynamo(names: dict[int, str]) -> Iterator[None]:
     from torch._dynamo import config, convert_frame, utils, variables
     from torch._guards import CompileContext, compile_context
+    from torch._inductor import config as inductor
 
     call_method = variables.UserMethodVariable.call_function
 
@@ -167,11 +169,19 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
         compile_context(CompileContext(convert_frame.get_compile_id({}))),
         utils.get_metrics_context(),
         utils.dynamo_timed("torchplan"),
-        config.patch({name: it for name, it in _CONFIG.items() if hasattr(config, name)}),
+        config.patch(_settings(config)),
+        inductor.patch(freezing=False),  # or Dynamo would take the weights for constants
         mock.patch.object(variables.UserMethodVariable, "call_function", entering),
         mock.patch.object(_tracing, "now", True, create=True),
     ):
         yield
+
+
+def _settings(config: Any) -> dict[str, Any]:
+    """What the user has set is meant for torch.compile, and could make a graph skip their code."""
+    changed = (it for it in config._config.items() if not config._is_default(it[0]))
+    defaults = {name: copy.copy(entry.default) for name, entry in changed if not entry.alias}
+    return defaults | {name: it for name, it in _CONFIG.items() if hasattr(config, name)}
 
 
 def _refuse_to_draw(*_: Any) -> None:
@@ -201,11 +211,11 @@ def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]
             continue
         _check(node)
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        copy = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
+        plain = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         layer = ["", *(names[key] for key in stack if key in names)][-1]
         facts = _facts(node.meta.get("example_value"), *memories)
-        copy.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
+        plain.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
     return graph
 
 

@@ -12,7 +12,7 @@ from torchplan.candidates import OPERATIONS
 from torchplan.planning.bench import Bench, too_far
 from torchplan.planning.evidence import Timings, key_of, stored_name
 from torchplan.planning.screening import screen
-from torchplan.problem import Layout
+from torchplan.problem import Layout, Problem
 from torchplan.timing import Trial
 from torchplan.units import format_size
 
@@ -27,6 +27,7 @@ _STOCK_MARGIN = 1.05  # and stock needs beating by this much, and by what routin
 _ROUTING = 4e-6
 _WELL_WITHIN = 3
 _CUT = 60e-6  # what a second native call costs a graph, with its tensors and its check of weights
+_CUT_BYTE = 1e-10  # and for the input, which is then a fresh tensor and cannot stay in a cache
 _HARMLESS_HOARD = 16 << 20
 
 Entrant = tuple[Candidate[Any], Trial]
@@ -50,7 +51,7 @@ def race(
     for candidate, trial in entrants:
         trial.seconds = known.get(stored_name(candidate))
         joins = candidate.fuses or (candidate.native and OPERATIONS[problem.op].kind == "pool")
-        trial.penalty = _CUT * (bench.conditions.in_graph and not joins)
+        trial.penalty = _cost_of_a_cut(problem) * (bench.conditions.in_graph and not joins)
     stock, stocks = everyone[0]
     if stocks.status == "ok" and (stocks.seconds or 0) < _AFFORDABLE:
         bench.check(stock, stocks)
@@ -68,6 +69,10 @@ def race(
         else:
             break
     return trials
+
+
+def _cost_of_a_cut(problem: Problem) -> float:
+    return _CUT + _CUT_BYTE * problem.itemsize * math.prod(problem.input)
 
 
 def _overrule_stock(bench: Bench, entrants: list[Entrant], stock: Trial) -> None:
