@@ -77,7 +77,9 @@ class Lanes {
   }
 
 #if defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
+  // The first Zen processors run a masked load in microcode.
   TORCHPLAN_INLINE Vec read(const float* from) const {
+    if (are_all()) return load(from);
     return _mm256_maskload_ps(from, (__m256i)(IntVec{0, 1, 2, 3, 4, 5, 6, 7} < count_));
   }
   // For fewer than all. There is a masked store too, but AMD processors run it in microcode.
