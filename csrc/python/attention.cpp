@@ -1,7 +1,51 @@
+// Binds the attention kernel.
 #include "module.h"
 
 namespace torchplan {
+namespace {
 
-void bind_attention(nb::module_&) {}
+using Sizes = std::array<Index, 7>;                        // in AttentionShape's order
+using Operand = std::pair<Address, std::array<Index, 4>>;  // with the strides of its four axes
+
+AttentionShape shape_of(const Sizes& sizes, float scale = 1, bool causal = false) {
+  const auto [batch, heads, key_heads, queries, keys, depth, value_depth] = sizes;
+  if (key_heads < 1 || heads % key_heads) throw nb::value_error("the heads do not form groups");
+  return {batch, heads, key_heads, queries, keys, depth, value_depth, scale, causal};
+}
+
+template <class Element>
+Heads<Element> heads_of(const Operand& operand) {
+  const auto& [address, strides] = operand;
+  present(address);
+  return {reinterpret_cast<Element*>(address), strides[0], strides[1], strides[2]};
+}
+
+Index workspace_size(const KernelSet& set, const Sizes& sizes, int threads) {
+  return set.attention->workspace_size(shape_of(sizes), threads);
+}
+
+void attend(const KernelSet& set, const Sizes& sizes, float scale, bool causal,
+            const Operand& query, const Operand& key, const Operand& value,
+            const std::optional<Operand>& mask, bool mask_is_boolean, const Operand& output,
+            Address workspace, int threads) {
+  AttentionOperands operands = {heads_of<const float>(query),
+                                heads_of<const float>(key),
+                                heads_of<const float>(value),
+                                {},
+                                {},
+                                heads_of<float>(output),
+                                floats(workspace)};
+  if (mask && mask_is_boolean) operands.allowed = heads_of<const bool>(*mask);
+  if (mask && !mask_is_boolean) operands.bias = heads_of<const float>(*mask);
+  set.attention->run(shape_of(sizes, scale, causal), operands, team(threads));
+}
+
+}  // namespace
+
+void bind_attention(nb::module_& module) {
+  module.def("attention_workspace_size", workspace_size);
+  module.def("attend", attend, arg, arg, arg, arg, arg, arg, arg, maybe, arg, arg, arg, arg,
+             nb::call_guard<nb::gil_scoped_release>());
+}
 
 }  // namespace torchplan

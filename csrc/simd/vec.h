@@ -56,6 +56,18 @@ TORCHPLAN_INLINE Vec load(const float* from) {
 }
 TORCHPLAN_INLINE void store(float* to, Vec value) { *reinterpret_cast<UnalignedVec*>(to) = value; }
 
+// A byte for each lane.
+TORCHPLAN_INLINE IntVec load_bytes(const unsigned char* from) {
+#if defined(__AVX512F__)
+  return (IntVec)_mm512_maskz_cvtepu8_epi32(0xffff, _mm_loadu_si128((const __m128i*)from));
+#elif defined(__AVX2__) && !defined(TORCHPLAN_WIDE)
+  return (IntVec)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+#else
+  typedef unsigned char Bytes __attribute__((vector_size(kLanes), aligned(1), may_alias));
+  return __builtin_convertvector(*reinterpret_cast<const Bytes*>(from), IntVec);
+#endif
+}
+
 // The first `count` lanes of a vector, or all if there are no more. Loads and stores touch not a
 // byte beyond them, and other lanes load as zero.
 class Lanes {
