@@ -55,6 +55,10 @@ class Problem(
     def towards(self: _Self, direction: Direction) -> _Self:
         return msgspec.structs.replace(self, direction=direction)
 
+    def general(self) -> "Problem":
+        """The problem that such a call poses. An older plan may name sizes that it leaves open."""
+        return self
+
     def sizeless(self) -> "Problem":
         """What this problem shares with the same call on an input of another size."""
         return msgspec.structs.replace(self, input=(0,) * len(self.input), layout="contiguous")

@@ -19,6 +19,7 @@ from torchplan.native import extension, private
 from torchplan.operation import Operands
 from torchplan.planning.bench import Bench, aside, timed
 from torchplan.planning.evidence import Timings, key_of, stored_name
+from torchplan.planning.lookup import is_planned
 from torchplan.planning.solver import Solver
 from torchplan.planning.terms import Terms
 from torchplan.problem import Problem
@@ -240,7 +241,7 @@ def _note(layer: Layer, step: Step, operands: Operands, backward: bool, tuned: b
 
 
 def _miss_note(layer: Layer, step: Step) -> str:
-    if step.problem in layer.plan.choices or layer.terms(step.problem).pin:
+    if is_planned(layer.plan, step.problem) or layer.terms(step.problem).pin:
         return ""
     return MISS + ": the nearest choice" * (step.candidate.name != STOCK)
 

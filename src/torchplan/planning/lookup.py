@@ -15,12 +15,18 @@ _FAR = math.log(4)
 _LEEWAY = 32  # a new size or a later pin may take this part of max_memory more than the planned one
 
 
+def is_planned(plan: LayerPlan, problem: Problem) -> bool:
+    """Whether the plan has a choice for this very call, which `nearest_problem` then finds."""
+    return problem in plan.choices or any(known.general() == problem for known in plan.choices)
+
+
 def nearest_problem(plan: LayerPlan, problem: Problem) -> Problem | None:
     """The same call in the layer's plan, at the closest size."""
     if problem in plan.choices:
         return problem
     sizeless = problem.sizeless()
     alike = [known for known in plan.choices if known.sizeless() == sizeless]
+    alike = [known for known in alike if known.general() == problem] or alike
     least = min(map(problem.distance, alike), default=0.0)
     # The sizes break ties, so that the order of the plan's entries plays no part.
     return min((it for it in alike if problem.distance(it) == least), key=repr, default=None)

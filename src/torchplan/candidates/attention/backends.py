@@ -20,6 +20,7 @@ SWITCHES = {
     "aten.efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
     "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
 }
+SWITCHED_OFF = "turned off by sdpa_kernel or torch.backends.cuda"
 _ALIGNMENT = 16  # elements, of a mask's rows on CUDA
 
 
@@ -61,7 +62,7 @@ class _Backend(Candidate[AttentionProblem]):
         if not operator:
             yield libraries.NOT_BUILT
         if not SWITCHES[self.name]():
-            yield "turned off by sdpa_kernel or torch.backends.cuda"
+            yield SWITCHED_OFF
 
 
 class Stock(_Backend):
@@ -98,13 +99,13 @@ class _Fused(_Backend):
             key, value = (each.repeat_interleave(problem.repeats, -3) for each in (key, value))
         tensors = [_four_axes(each) for each in (query, key, value)]
         if (mask := _additive(mask, query)) is not None:
-            mask = mask.expand(*mask.shape[:-1], problem.scores[-1])
+            mask = mask.expand(*mask.shape[:-1], key.shape[-2])
             if query.is_cuda:
                 padded = F.pad(mask.to(query.dtype), (0, -mask.shape[-1] % _ALIGNMENT))
                 mask = padded[..., : mask.shape[-1]]
             elif query.dtype == torch.float64 or mask.stride(-1) != 1:
                 mask = mask.to(torch.promote_types(mask.dtype, query.dtype)).contiguous()
-            mask = _four_axes(mask.expand(problem.scores))
+            mask = _four_axes(mask.expand(*query.shape[:-1], -1))
         result = self.attend(problem, tensors, mask, dropout, scale)
         return result.reshape(*problem.input[:-1], problem.value_size)
 

@@ -10,11 +10,12 @@ from torch import Tensor
 
 from torchplan.candidate import Candidate
 from torchplan.candidates.attention.backends import SWITCHES, call
+from torchplan.candidates.attention.judging import sampling_judge
 from torchplan.candidates.attention.problem import AttentionProblem
 from torchplan.candidates.calls import same_floats
 from torchplan.native import private
 from torchplan.native.layout import relayout
-from torchplan.operation import Dispatch, Joint, Operands, Options
+from torchplan.operation import Dispatch, Joint, Judge, Operands, Options
 from torchplan.problem import Layout
 
 _BACKENDS = dict(enumerate(("aten.math", "aten.flash", "aten.efficient", "cudnn")))
@@ -57,6 +58,7 @@ class Attention(Joint[AttentionProblem]):
             not same_floats(query, key, value)
             or key.shape[:-1] != value.shape[:-1]
             or not key.dim()
+            or not key.numel()
         ):
             return None
         problem = AttentionProblem(
@@ -75,7 +77,7 @@ class Attention(Joint[AttentionProblem]):
             picked = call(operands, options[0], options[1], private.attention_choice)
         except (RuntimeError, TypeError):  # the user's flags leave nothing, or torch cannot say
             picked = None
-        return msgspec.structs.replace(problem, stock=_BACKENDS.get(picked, "unknown"))
+        return msgspec.structs.replace(problem, stock=_BACKENDS.get(picked, "unknown")).general()
 
     def rehearsal(self, problem: AttentionProblem, operands: Operands) -> Operands:
         return *operands[:4], 0.0, operands[5]
@@ -85,7 +87,24 @@ class Attention(Joint[AttentionProblem]):
     ) -> Callable[[Any], Any]:
         if problem.stock in ("aten.math", "unknown"):
             return lambda result: relayout(result, "contiguous")
+        if (problem.device, problem.direction) == ("cpu", "forward"):
+            query, key, value, mask, *rest = operands  # one key gives the same strides
+            mask = None if mask is None else mask[..., :1]
+            operands = (query, key[..., :1, :], value[..., :1, :], mask, *rest)
         return super().conformer(problem, layout, operands)
+
+    def exercise(
+        self, problem: AttentionProblem, run: Callable[..., Any], operands: Operands
+    ) -> Any:
+        """Forward, the bare result: a race compares that with stock's in full."""
+        if problem.direction != "forward":
+            return super().exercise(problem, run, operands)
+        with torch.no_grad():
+            return run(*operands)
+
+    def judge(self, problem: AttentionProblem, operands: Operands) -> Judge:
+        judge = sampling_judge if problem.direction == "forward" else super().judge
+        return judge(problem, operands)
 
     def reference(self, problem: AttentionProblem) -> Callable[..., Any]:
         """Not stock, which the user's flags may leave without a float64 backend."""

@@ -1,0 +1,61 @@
+"""Our attention kernel, on CPU tensors of any strides."""
+
+import math
+
+import torch
+from torch import Tensor, get_num_threads
+
+from torchplan.native import extension
+from torchplan.native.memory import scratch
+from torchplan.problem import Shape
+
+
+def scratch_bytes(query: Shape, key: Shape, value_size: int) -> int:
+    batch, heads, queries, depth = (1, 1, *query)[-4:]
+    key_heads, keys, _ = (1, *key)[-3:]
+    sizes = (batch, heads, key_heads, queries, keys, depth, value_size)
+    return 4 * extension.core.attention_workspace_size(extension.kernels, sizes, get_num_threads())
+
+
+def readable(tensor: Tensor) -> Tensor:
+    """As float32 or bool, with a dense last axis. What is broadcast stays so."""
+    dtype = torch.bool if tensor.dtype is torch.bool else torch.float32
+    if tensor.dtype is dtype and tensor.stride(-1) == 1 and not tensor.is_neg():
+        return tensor
+    once = tensor[tuple(slice(None if stride else 1) for stride in tensor.stride()[:-1])]
+    return once.new_empty(once.shape, dtype=dtype).copy_(once).expand(tensor.shape)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    causal: bool,
+    scale: float | None,
+    output: Tensor,
+) -> None:
+    """All tensors are `readable` and not empty, and the mask has the shape of the scores."""
+    if query.dim() != 4:
+        tensors = (query, key, value, mask, output)
+        for at in range(len(query)) if query.dim() > 4 else [None]:
+            q, k, v, m, out = (None if each is None else each[at] for each in tensors)
+            attend(q, k, v, m, causal, scale, out)  # type: ignore[arg-type]
+        return
+    (batch, heads, queries, depth), (_, key_heads, keys, value_size) = query.shape, value.shape
+    sizes = (batch, heads, key_heads, queries, keys, depth, value_size)
+    core, kernels, threads = extension.core, extension.kernels, get_num_threads()
+    core.attend(
+        kernels,
+        sizes,
+        1 / math.sqrt(depth) if scale is None else scale,
+        causal,
+        (query.data_ptr(), query.stride()),
+        (key.data_ptr(), key.stride()),
+        (value.data_ptr(), value.stride()),
+        None if mask is None else (mask.data_ptr(), mask.stride()),
+        mask is not None and mask.dtype is torch.bool,
+        (output.data_ptr(), output.stride()),
+        scratch(core.attention_workspace_size(kernels, sizes, threads)),
+        threads,
+    )
