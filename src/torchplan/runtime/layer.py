@@ -23,7 +23,13 @@ from torchplan.operation import Bilinear, Operands, Operation
 from torchplan.planning import race
 from torchplan.planning.bench import Bench, aside
 from torchplan.planning.evidence import Timings
-from torchplan.planning.lookup import nearest_choice, nearest_problem, preferences, room_for
+from torchplan.planning.lookup import (
+    is_planned,
+    nearest_choice,
+    nearest_problem,
+    preferences,
+    room_for,
+)
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
 from torchplan.planning.terms import Terms, name_layer, pin_applies
@@ -248,12 +254,12 @@ class Layer:
         return [trial for key, trial in self._checks.items() if key[0] == problem]
 
     def _would_tune(self, problem: Problem, terms: Terms) -> bool:
-        return self.settings.on_miss == "tune" and problem not in self.plan.choices
+        return self.settings.on_miss == "tune" and not is_planned(self.plan, problem)
 
     def _planned(self, problem: Problem, terms: Terms) -> Choice:
         if choice := self.plan.choices.get(problem):
             return choice
-        on_miss = self.settings.on_miss
+        on_miss = "nearest" if is_planned(self.plan, problem) else self.settings.on_miss
         if on_miss == "error" and not terms.pin and not self.observer:
             hint = " For inference, turn gradients off." * (problem.direction != "forward")
             raise PlanError(
