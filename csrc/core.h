@@ -200,6 +200,7 @@ struct LayerNorm {
   Index pixels, channels;
   const float *weight, *bias;  // as Pointwise's arrays
   float epsilon;
+  bool centres = true;  // or else it is RMS norm, which leaves the mean in
 };
 
 // [batch][head][position][feature] with dense features. A stride is 0 along a broadcast axis.
@@ -224,6 +225,11 @@ struct AttentionOperands {
   Heads<const float> bias;
   Heads<float> output;
   float* workspace;
+};
+
+// x cosines + (-second half of x, first half) sines, along the features. The depth is even.
+struct RotationShape {
+  Index batch, heads, positions, depth;
 };
 
 struct AttentionKernel {
@@ -321,6 +327,8 @@ struct KernelSet {
   void (*resize)(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
   void (*layer_norm)(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
   const AttentionKernel* attention;
+  void (*rotate)(const RotationShape&, Heads<const float> input, Heads<const float> cosines,
+                 Heads<const float> sines, Heads<float> output, Threads);
   // A linear layer on any number of rows: 1x1 with no padding, stride 1 and one group. NHWC only,
   // and no gathering. It fits its schedule to the rows by itself.
   const ConvKernel* product;

@@ -12,6 +12,10 @@
 
 namespace torchplan {
 
+// A size, stride or offset of kFirstSize + n stands for the n-th of a call's sizes. So one program
+// serves many, and `with_sizes` makes what can be run.
+constexpr Index kFirstSize = -(Index(1) << 62);
+
 // Where a buffer is: `at` floats into the arena, or the at-th of the run's arguments or constants.
 enum class Place { kArena, kArgument, kConstant };
 struct Buffer {
@@ -60,6 +64,11 @@ struct Banded {
   std::vector<Conv> stages;
 };
 
+struct Products {
+  std::vector<Conv> stages;
+  bool gated;
+};
+
 struct Gather {
   Input input;
   Index pixels;
@@ -92,13 +101,30 @@ struct Resize {
 struct LayerNorm {
   Index pixels, channels;
   float epsilon;
+  bool centres;
   Operand weight, bias, input, output;
+};
+
+struct Heads {
+  Operand first;
+  Index batch, head, position;
+};
+
+struct Attention {
+  AttentionShape shape;
+  Heads query, key, value, allowed, bias, output;  // `allowed` has no offset
+};
+
+struct Rotate {
+  RotationShape shape;
+  Heads input, cosines, sines, output;
 };
 
 }  // namespace op
 
-using Instruction = std::variant<op::Conv, op::Banded, op::Gather, op::Pool, op::Elementwise,
-                                 op::Interleave, op::Resize, op::LayerNorm>;
+using Instruction =
+    std::variant<op::Conv, op::Banded, op::Products, op::Gather, op::Pool, op::Elementwise,
+                 op::Interleave, op::Resize, op::LayerNorm, op::Attention, op::Rotate>;
 
 struct Program {
   const KernelSet* kernels;
@@ -114,11 +140,15 @@ struct Frame {
   float* const* constants;  // packed weights, folded norms and tables
 };
 
+Program with_sizes(Program, const std::vector<Index>& sizes);
+
 // In floats.
 Index workspace_size(const Program&, int threads);
 
 // How many of the first convolutions should become one op::Banded: 0, or at least 2.
 Index banded_length(const KernelSet&, const std::vector<op::Conv>&, int threads);
+Index banded_length(const KernelSet&, std::vector<op::Conv>, const std::vector<Index>& sizes,
+                    int threads);
 
 // Runs instructions `first` to `end`. Unless `seconds` is null, it gets the time of each.
 void run(const Program&, const Frame&, Threads, Index first, Index end, double* seconds);

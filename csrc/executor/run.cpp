@@ -43,6 +43,12 @@ class Executor {
     });
   }
 
+  void operator()(const op::Products& it) const {
+    with_stages(it.stages, [&](const ConvStage* stages, Index count) {
+      kernels_.products(stages, count, it.gated, frame_->workspace, threads_);
+    });
+  }
+
   void operator()(const op::Gather& it) const {
     Gathered input;
     resolve(it.input, input);
@@ -72,11 +78,29 @@ class Executor {
   }
 
   void operator()(const op::LayerNorm& it) const {
-    kernels_.layer_norm({it.pixels, it.channels, at(it.weight), at(it.bias), it.epsilon},
-                        {at(it.input), it.input.stride}, pixels(it.output), threads_);
+    kernels_.layer_norm(
+        {it.pixels, it.channels, at(it.weight), at(it.bias), it.epsilon, it.centres},
+        {at(it.input), it.input.stride}, pixels(it.output), threads_);
+  }
+
+  void operator()(const op::Attention& it) const {
+    const AttentionOperands operands = {
+        heads(it.query), heads(it.key),           heads(it.value),  heads<const bool>(it.allowed),
+        heads(it.bias),  heads<float>(it.output), frame_->workspace};
+    kernels_.attention->run(it.shape, operands, threads_);
+  }
+
+  void operator()(const op::Rotate& it) const {
+    kernels_.rotate(it.shape, heads(it.input), heads(it.cosines), heads(it.sines),
+                    heads<float>(it.output), threads_);
   }
 
  private:
+  template <class Element = const float>
+  Heads<Element> heads(const op::Heads& it) const {
+    return {reinterpret_cast<Element*>(at(it.first)), it.batch, it.head, it.position};
+  }
+
   float* at(const Operand& operand) const {
     static float somewhere;
     if (operand.buffer < 0) return nullptr;
@@ -131,9 +155,16 @@ Index workspace_size(const Program& program, int threads) {
     return program.kernels->banded->workspace_size(stages, count, threads);
   };
   Index most = 0;
+  const auto fit = [&](const op::Conv& conv) {
+    most = std::max(most, conv.kernel->workspace_size(conv.shape, conv.schedule, threads));
+  };
   for (const Instruction& instruction : program.instructions) {
     if (const auto* conv = std::get_if<op::Conv>(&instruction)) {
-      most = std::max(most, conv->kernel->workspace_size(conv->shape, conv->schedule, threads));
+      fit(*conv);
+    } else if (const auto* products = std::get_if<op::Products>(&instruction)) {
+      std::for_each(products->stages.begin(), products->stages.end(), fit);
+    } else if (const auto* attention = std::get_if<op::Attention>(&instruction)) {
+      most = std::max(most, program.kernels->attention->workspace_size(attention->shape, threads));
     } else if (const auto* banded = std::get_if<op::Banded>(&instruction)) {
       most = std::max(most, executor.with_stages(banded->stages, banded_size));
     }

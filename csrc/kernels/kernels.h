@@ -35,6 +35,8 @@ void products(const ConvStage*, Index count, bool gated, float* workspace, Threa
 void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);
 void interleave(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
 void resize(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
+void rotate(const RotationShape&, Heads<const float> input, Heads<const float> cosines,
+            Heads<const float> sines, Heads<float> output, Threads);
 void layer_norm(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
 
 }  // namespace torchplan::TORCHPLAN_ISA

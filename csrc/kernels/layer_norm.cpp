@@ -27,7 +27,8 @@ void normalise(const LayerNorm norm, Index first, Pixels<const float> input, Pix
   const float share = 1.0f / norm.channels;
 
   Vec rough[kPixels] = {}, rest[kPixels] = {}, squares[kPixels] = {}, scale[kPixels];
-  for_each_vector(norm.channels, [&](Index at, Index count) __attribute__((always_inline)) {
+  const Index averaged = norm.centres ? norm.channels : 0;
+  for_each_vector(averaged, [&](Index at, Index count) __attribute__((always_inline)) {
     for_each_pixel([&](int p) { rough[p] += load_up_to(from[p] + at, count); });
   });
   for_each_pixel([&](int p) {
@@ -40,7 +41,7 @@ void normalise(const LayerNorm norm, Index first, Pixels<const float> input, Pix
     });
   });
   for_each_pixel([&](int p) {
-    rest[p] = total(rest[p]) * share;
+    rest[p] = norm.centres ? total(rest[p]) * share : Vec{};
     const float variance = total(squares[p])[0] * share - rest[p][0] * rest[p][0];
     scale[p] = splat(1 / __builtin_sqrtf((variance < 0 ? 0 : variance) + norm.epsilon));
   });

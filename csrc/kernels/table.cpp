@@ -28,7 +28,7 @@ constexpr KernelSet kKernels = [] {
   set.gather = gather_all, set.transpose = transpose, set.checksum = checksum;
   set.elementwise = elementwise, set.interleave = interleave;
   set.resize = resize, set.layer_norm = layer_norm;
-  set.attention = &kAttention;
+  set.attention = &kAttention, set.rotate = rotate;
   set.product = &kProduct, set.products = products;
   return set;
 }();

@@ -67,7 +67,15 @@ void bind_instructions(nb::module_& module) {
   bind_fields<op::Banded, std::vector<op::Conv>>(module, "Banded");
   bind_fields<op::Gather, op::Input, Index, O, O>(module, "Gather");
   bind_fields<op::Interleave, std::vector<O>, Index, Index, O>(module, "Interleave");
-  bind_fields<op::LayerNorm, Index, Index, float, O, O, O, O>(module, "LayerNorm");
+  bind_fields<op::LayerNorm, Index, Index, float, bool, O, O, O, O>(module, "LayerNorm");
+  bind_fields<op::Products, std::vector<op::Conv>, bool>(module, "Products");
+  using H = op::Heads;
+  bind_fields<H, O, Index, Index, Index>(module, "Heads");
+  bind_fields<AttentionShape, Index, Index, Index, Index, Index, Index, Index, float, bool>(
+      module, "AttentionShape");
+  bind_fields<op::Attention, AttentionShape, H, H, H, H, H, H>(module, "Attention");
+  bind_fields<RotationShape, Index, Index, Index, Index>(module, "RotationShape");
+  bind_fields<op::Rotate, RotationShape, H, H, H, H>(module, "Rotate");
 }
 
 // Addresses that stay the same from run to run, and so are converted once.
@@ -84,7 +92,9 @@ struct Constants {
 void bind_programs(nb::module_& module) {
   nb::module_ instructions = module.def_submodule("op");
   bind_instructions(instructions);
-  module.def("banded_length", banded_length);
+  module.def(
+      "banded_length",
+      nb::overload_cast<const KernelSet&, std::vector<op::Conv>, const Axes&, int>(banded_length));
   nb::class_<Constants>(module, "Constants").def(nb::init<const Addresses&>());
   nb::class_<Program>(module, "Program")
       .def("__init__",
@@ -93,6 +103,7 @@ void bind_programs(nb::module_& module) {
              new (self) Program{&kernels, {}, std::move(code)};
              for (const auto& [place, at] : buffers) self->buffers.push_back({Place(place), at});
            })
+      .def("with_sizes", with_sizes)
       .def("workspace_size", workspace_size)
       .def(
           "run",
