@@ -96,6 +96,13 @@ class Operation(ABC, Generic[P]):
         """Why these operands suggest that the result must be exact, or nothing."""
         return ""
 
+    def at_other_sizes(self, operands: Operands) -> Iterable[Operands]:
+        """Small operands whose sizes end within a kernel's tiles, for checking a range of sizes."""
+        image = operands[0]
+        sides = [[min(size, 40) - less for size in image.shape[2:]] for less in (1, 4)]
+        crops = (image[(slice(2), ..., *map(slice, it))] for it in sides if min(it, default=0) > 0)
+        return ((it.contiguous(), *operands[1:]) for it in crops)
+
     def holdable(self, problem: P) -> bool:
         """Whether the result is one that channels_last would put in another order."""
         return False

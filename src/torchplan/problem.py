@@ -59,6 +59,10 @@ class Problem(
         """The problem that such a call poses. An older plan may name sizes that it leaves open."""
         return self
 
+    def resized(self, *shapes: Shape) -> "Problem":
+        """The same call on operands of these shapes, weights apart."""
+        return msgspec.structs.replace(self, input=shapes[0])
+
     def sizeless(self) -> "Problem":
         """What this problem shares with the same call on an input of another size."""
         return msgspec.structs.replace(self, input=(0,) * len(self.input), layout="contiguous")

@@ -7,12 +7,16 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from torchplan.candidates import FRONTS, OPERATION_OF, through_front
+from torchplan.candidates.calls import same_floats
+from torchplan.candidates.linear.spellings import SPELLINGS, product_in
 from torchplan.compiling import capturing, tracing
 from torchplan.native import private, private_compiler
 from torchplan.runtime import gate
+from torchplan.runtime.packed import base_of
 from torchplan.runtime.router import Router
 from torchplan.runtime.standins import Held
 
@@ -50,6 +54,12 @@ class Scope(TorchFunctionMode):
             with self:
                 return _open_attention(*args, **kwargs)
         layer = self._router.layer
+        if (
+            func in SPELLINGS
+            and (operands := _as_linear(func, types, args, kwargs))
+            and layer.plans("linear")
+        ):
+            return self._planned_call(F.linear, types, operands, {})
         if layer.observer:
             return layer.observer.other_call(layer, func, args, kwargs)
         return func(*args, **kwargs)
@@ -85,6 +95,22 @@ class Scope(TorchFunctionMode):
 
 # Compiled as a frame of its own, it would be run again for another tensor method, unguarded.
 private.hide_from_dynamo(Scope.__torch_function__.__code__)
+
+
+def _as_linear(func: Any, types: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
+    """The operands of F.linear, if the call multiplies rows by a parameter."""
+    if gate.closed() or not _OURS.issuperset(types):
+        return None
+    product = product_in(func, args, kwargs, _shape_of)
+    if product is None or type(base_of(product.matrix)) is not nn.Parameter:
+        return None
+    rows, matrix, bias, transposed = product
+    return (rows, matrix.t() if transposed else matrix, bias) if same_floats(*product[:3]) else None
+
+
+def _shape_of(value: Any) -> Any:
+    usual = type(value) in _OURS and value.layout is torch.strided and not value.is_nested
+    return tuple(value.shape) if usual else None
 
 
 def in_scope(router: Router, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

@@ -11,7 +11,7 @@ import copy
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FunctionType
 from typing import Any, NamedTuple
@@ -19,14 +19,13 @@ from unittest import mock
 
 import torch
 from torch import Tensor, nn
-from torch.fx import Graph, Node
-from torch.fx.node import map_arg
+from torch.fx import Graph
 
 from torchplan.capture import tree
 from torchplan.capture.guards import CaptureError, Guards
+from torchplan.capture.plain import plain_graph
 from torchplan.errors import summarize
-from torchplan.graph.facts import Facts
-from torchplan.native import private, private_compiler
+from torchplan.native import private_compiler
 
 _CONFIG = {
     "skip_nnmodule_hook_guards": False,
@@ -41,13 +40,6 @@ _CONFIG = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "record_runtime_overhead": False,
 }
-_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "dropout")
-_TRANSFORMS = (
-    "_vmap_",
-    "_grad_increment",
-    "_jvp_",
-    "enter_dual_level",
-)  # names of function transforms
 
 _log = logging.getLogger("torchplan")
 _numbers = itertools.count()
@@ -106,16 +98,14 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
         """Takes the weights out of the graph, so that the code that calls it does not load them."""
         given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         found = {node: weights[id(it)] for node, it in given if id(it) in weights}
-        compiled.append(
-            (module.meta["backend_id"], _plain_graph(module.graph, found, names), found)
-        )
+        compiled.append((module.meta["backend_id"], plain_graph(module.graph, found, names), found))
         for node in found:
             for user in [*node.users]:
                 user.args, user.kwargs = (), {}
             module.graph.erase_node(node)
         return lambda *_: None
 
-    with _dynamo(names):
+    with _dynamo(names), _expecting_other_lengths([*args, *kwargs.values()]):
         closure: Any = ()
         output: Any = convert_frame.compile_frame(
             code, scope, arguments, vars(builtins), closure, backend, True, set()
@@ -177,6 +167,38 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _expecting_other_lengths(arguments: list[Any]) -> Iterator[None]:
+    """Batches and lengths are symbols from the first capture on, unless the call has an image.
+
+    Dynamo is told that it has seen each argument before, with other sizes.
+    """
+    from torch._dynamo.variables import builder
+
+    record = builder.record_automatic_dynamic
+
+    def seen_twice(tracer: Any, name: str, tensor: Tensor) -> Any:
+        given = name.startswith(("L['args']", "L['kwargs']"))
+        if given and tensor.layout is torch.strided and 0 not in tensor.shape:
+            record(tracer, name, _at_other_sizes(tensor))
+        return record(tracer, name, tensor)
+
+    tensors = (it for it in arguments if isinstance(it, Tensor))
+    images = any(it.dim() > 3 and it.is_floating_point() for it in tensors)
+    with mock.patch.object(builder, "record_automatic_dynamic", record if images else seen_twice):
+        yield
+
+
+def _at_other_sizes(tensor: Tensor) -> Tensor:
+    """Four axes are a cache's, which has room to grow."""
+    varying = (0, 2) if tensor.dim() == 4 else (0, 1)
+    shape = [size + (at in varying and size > 1) for at, size in enumerate(tensor.shape)]
+    if tensor.dim() != 4:
+        return torch.empty(shape, device="meta")
+    room = tensor.stride(1) + shape[2] + 2
+    return torch.empty(*shape[:2], room, shape[3], device="meta")[:, :, : tensor.shape[2] + 1]
+
+
 def _settings(config: Any) -> dict[str, Any]:
     """What the user has set is meant for torch.compile, and could make a graph skip their code."""
     changed = (it for it in config._config.items() if not config._is_default(it[0]))
@@ -200,95 +222,3 @@ def _reason(error: Exception) -> str:
     elif type(error).__name__ != "Unsupported":
         text = f"the tracer raised {summarize(error)}"
     return text[:1].lower() + text[1:120] + "".join(places[-1:])
-
-
-def _plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]) -> Graph:
-    """A copy with facts in the place of fake tensors, and nothing else of Dynamo's."""
-    graph, copies = Graph(), dict[Node, Node]()
-    memories = _memories(traced)
-    for node in sorted(traced.nodes, key=lambda it: it not in weights):
-        if node.target is torch._C._log_api_usage_once:
-            continue
-        _check(node)
-        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        plain = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
-        stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
-        layer = ["", *(names[key] for key in stack if key in names)][-1]
-        facts = _facts(node.meta.get("example_value"), *memories)
-        plain.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
-    return graph
-
-
-def _memories(traced: Graph) -> tuple[dict[int, int], set[int]]:
-    """For some storages, the first of those that they may turn out to be, and which are written to.
-
-    Whether `contiguous` or `reshape` copies depends on strides, and the tracer only guesses those,
-    which matters where there is a write. Before torch 2.14, it takes an idle dropout for a copy.
-    """
-    first, written, dropped = dict[int, int](), set[int](), set[int]()
-    for node in traced.nodes:
-        name = getattr(node.target, "__name__", node.target)
-        origin = [*node.all_input_nodes, node][0] if name in _VIEW_OR_COPY else node
-        for fake in _tensors(node.meta.get("example_value")):
-            source = _storage([*_tensors(origin.meta.get("example_value")), fake][0])
-            root = first.setdefault(_storage(fake), first.get(source, _storage(fake)))
-            if fake.is_inference() or fake._version:
-                written.add(root)
-            elif name == "dropout":
-                dropped.add(root)
-    return {it: root for it, root in first.items() if root in written or root in dropped}, written
-
-
-def _check(node: Node) -> None:
-    name = getattr(node.target, "__name__", "")
-    if node.op in ("get_attr", "call_module") or isinstance(
-        node.target, private_compiler.HigherOrderOperator
-    ):
-        raise CaptureError("a checkpoint, a condition or another graph inside the graph")
-    if node.meta.get("unbacked_bindings"):
-        raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
-    changes_mode = (
-        name.startswith(_TRANSFORMS)
-        or (name == "_set_grad_enabled" and node.args[0])
-        or (name == "_enter_inference_mode" and not node.args[0])
-        or (name == "_enter_autocast" and node.args[2] is not False)
-    )
-    if changes_mode:
-        raise CaptureError("it turns on gradients, autocast or a function transform")
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    parts = value if isinstance(value, list | tuple) else [value]
-    return [it for it in parts if isinstance(it, Tensor) and private.has_storage(it)]
-
-
-def _storage(fake: Tensor) -> int:
-    return fake.untyped_storage()._cdata
-
-
-def _hint(number: Any) -> Any:
-    if isinstance(number, torch.Size):
-        return torch.Size(map(_hint, number))
-    return number.node.hint if isinstance(number, torch.SymInt) else number
-
-
-def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
-    if isinstance(value, torch.SymInt | torch.Size | int):
-        return Facts(number=_hint(value))
-    if not (tensors := _tensors(value)):
-        return Facts()
-    first = tensors[0]
-    storage = aliases.get(_storage(first), _storage(first))
-    return Facts(
-        shape=tuple(_hint(first.shape)) if value is first else (),
-        ordinary=all(map(_is_ordinary, tensors)),
-        tensor=id(value),
-        storage=storage,
-        whole=_hint(first.numel()) * first.itemsize == _hint(first.untyped_storage().nbytes()),
-        written=storage in written,
-    )
-
-
-def _is_ordinary(fake: Tensor) -> bool:
-    plain = type(fake).__name__ == "FakeTensor" and not fake.is_neg()
-    return plain and fake.dtype is torch.float32 and fake.device.type == "cpu"

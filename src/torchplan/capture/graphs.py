@@ -11,9 +11,10 @@ from torch import Tensor, nn
 from torchplan.capture import dynamo
 from torchplan.capture.guards import CaptureError
 from torchplan.capture.tree import Tree
-from torchplan.graph.partition import functionalize, hoist_fills
+from torchplan.graph.partition import functionalize, hoist
+from torchplan.graph.rewrite import mark_caches, rewrite
 from torchplan.native import private
-from torchplan.runtime import gate
+from torchplan.runtime import caches, gate
 from torchplan.runtime.executable import Layers, executable
 from torchplan.runtime.router import Router
 from torchplan.runtime.standins import (
@@ -62,7 +63,9 @@ class _Capture:
     def __init__(self, tree: Tree, key: str, args: Any, kwargs: Any) -> None:
         started = time.perf_counter()
         self.trace = dynamo.trace(tree, key, args, kwargs)
-        hoist_fills(self.trace.graph)
+        rewrite(self.trace.graph)
+        mark_caches(self.trace.graph)
+        hoist(self.trace.graph)
         functionalize(self.trace.graph)
         self.look: _Look | None = None
         self.seconds = time.perf_counter() - started
@@ -111,10 +114,8 @@ class Graphs:
             found = self._find(module, args, kwargs)
         if layer.observer:
             layer.observer.entered(layer, found.reason)
-        if found.function and current_region():
-            return found.function(module, args, kwargs)
         if found.function:
-            return in_new_region(True, functools.partial(found.function, module), args, kwargs)
+            return _run(functools.partial(found.function, module), args, kwargs)
         if not found.just_failed:
             return by_layer(module, args, kwargs)
         # If the call raises, it was at fault and not the module. If it changes the module, as a
@@ -159,6 +160,13 @@ class Graphs:
             refusal = _Refusal(tree.guard({}), tree.obstacle())
             self._refusal = refusal if refusal.reason else None
         return refusal.reason
+
+
+def _run(graph: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    try:
+        return graph(args, kwargs) if current_region() else in_new_region(True, graph, args, kwargs)
+    finally:
+        caches.separate()
 
 
 def _unfit_call() -> str:

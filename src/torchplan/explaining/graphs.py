@@ -15,6 +15,7 @@ from torchplan.units import format_shape
 
 EXECUTOR = "executor"  # what ran a call that has no candidates
 _IN_BANDS = "in bands with its neighbours, whose time it shares"
+_TOGETHER = "in one pass with other layers on its input, whose time it shares"
 
 
 class GraphRecorder(DrawRecorder):
@@ -64,8 +65,9 @@ class GraphRecorder(DrawRecorder):
                 for work, size in zip(works, sizes, strict=True):
                     key = self._key_of(layers(work.node), work, lowered)
                     seconds_of[key, work.node] += taken * size / sum(sizes)
-                    if works[1:] and _IN_BANDS not in (row := self.rows[key]).note:
-                        row.note = ", ".join(filter(None, [row.note, _IN_BANDS]))
+                    note = _TOGETHER if (row := self.rows[key]).op == "linear" else _IN_BANDS
+                    if works[1:] and note not in row.note:
+                        row.note = ", ".join(filter(None, [row.note, note]))
             for (key, _), taken in seconds_of.items():
                 self._samples[key].append(taken)
                 self._calls[key] += key[2] != FUSED

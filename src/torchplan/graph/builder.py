@@ -1,16 +1,15 @@
 """Builder: collects the buffers and instructions of a program, and finishes it."""
 
+import itertools
 from collections import Counter
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 from torchplan.graph import layout, memory, ops
 from torchplan.graph.layout import View
 from torchplan.graph.program import Constant, Program, Work
+from torchplan.graph.sizes import Dims, Sizes
+from torchplan.graph.strided import Strided
 from torchplan.native import extension
-from torchplan.native.memory import span
-from torchplan.problem import Shape
 
 _ARENA, _ARGUMENT, _CONSTANT = range(3)  # csrc/executor/program.h's Place
 SLACK = 64  # csrc/core.h's kPointwiseSlack
@@ -22,28 +21,41 @@ class _Instruction(NamedTuple):
     work: list[Work]
     reads: int | None = None  # the buffer of a convolution's input, if it could be made in bands
     writes: int | None = None  # and that of its output
+    shares: Any = None  # equal for products that could run together
+
+
+class _Constructors:
+    """Those of the executor's instructions, which here take a Size for any number that can vary."""
+
+    def __init__(self, sizes: Sizes) -> None:
+        self._sizes = sizes
+
+    def __getattr__(self, name: str) -> Any:
+        make = getattr(extension.core.op, name)
+        return lambda *arguments: make(*self._sizes.encoded(arguments))
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, sizes: Sizes) -> None:
+        self.sizes, self.op = sizes, _Constructors(sizes)
         self._places: list[tuple[int, int]] = []
         self._temporaries: dict[int, View] = {}  # the arena's buffers
         self._constants: list[Constant] = []
         self._instructions: list[_Instruction] = []
         self._touched: list[int] = []  # by the instruction that is being made
 
-    def _view(self, place: int, at: int, meta: Tensor) -> View:
+    def _view(self, place: int, at: int, meta: Strided) -> View:
         self._places.append((place, at))
         return View(len(self._places) - 1, meta)
 
-    def argument(self, position: int, shape: Shape, strides: Shape) -> View:
-        return self._view(_ARGUMENT, position, layout.strided(shape, strides))
+    def argument(self, position: int, meta: Strided) -> View:
+        return self._view(_ARGUMENT, position, meta)
 
-    def constant(self, make: Constant, shape: Shape = (1,)) -> View:
+    def constant(self, make: Constant, shape: Dims = (1,)) -> View:
         self._constants.append(make)
-        return self._view(_CONSTANT, len(self._constants) - 1, layout.contiguous(shape))
+        return self._view(_CONSTANT, len(self._constants) - 1, Strided.dense(shape))
 
-    def temporary(self, meta: Tensor) -> View:
+    def temporary(self, meta: Strided) -> View:
         view = self._view(_ARENA, 0, meta)
         self._temporaries[view.buffer] = view
         return view
@@ -59,30 +71,35 @@ class Builder:
     def operand(self, view: View | None, axis: int | None = None) -> Any:
         """For the next instruction. With an `axis`, it is pixels with those channels."""
         if view is None:
-            return extension.core.op.Operand()
+            return self.op.Operand()
         self._touched.append(view.buffer)
         stride = 0 if axis is None else view.pixel_stride(axis) or 0
-        return extension.core.op.Operand(view.buffer, view.meta.storage_offset(), stride)
+        return self.op.Operand(view.buffer, view.meta.offset, stride)
 
-    def emit(self, core: Any, work: Work, reads: Any = None, writes: Any = None) -> None:
-        self._instructions.append(_Instruction(core, self._touched, [work], reads, writes))
+    def heads(self, view: View | None) -> Any:
+        """The same for [batch][head][position][feature]."""
+        return self.op.Heads(self.operand(view), *(view.meta.strides[:3] if view else (0, 0, 0)))
+
+    def emit(self, core: Any, *work: Work, **links: Any) -> None:
+        self._instructions.append(_Instruction(core, self._touched, [*work], **links))
         self._touched = []
 
     def elementwise(self, kind: int, output: View, work: Work, *inputs: View) -> None:
         left, right = inputs[0], inputs[-1]
         loops = layout.loops(output.meta, left.meta, right.meta)
         operands = map(self.operand, (left, None if kind == ops.COPY else right, output))
-        self.emit(extension.core.op.Elementwise(kind, loops, *operands), work)
+        self.emit(self.op.Elementwise(kind, loops, *operands), work)
 
     def finish(self, threads: int, in_bands: bool) -> Program:
-        code = self._banded(threads) if in_bands else self._instructions
-        sizes = {buffer: span(view.meta) for buffer, view in self._temporaries.items()}
-        offsets, floats = memory.offsets(sizes, (it.buffers for it in code))
+        code = _together(self._banded(threads) if in_bands else self._instructions)
+        spans = {buffer: view.meta.span() for buffer, view in self._temporaries.items()}
+        offsets, floats = memory.offsets(spans, (it.buffers for it in code))
         places = [
             (place, offsets.get(buffer, at)) for buffer, (place, at) in enumerate(self._places)
         ]
+        places, arena = self.sizes.encoded((places, floats + SLACK))
         core = extension.core.Program(extension.kernels, places, [it.core for it in code])
-        return Program(core, threads, floats + SLACK, self._constants, [it.work for it in code])
+        return Program(core, threads, arena, self._constants, [it.work for it in code])
 
     def _banded(self, threads: int) -> list[_Instruction]:
         """Joins convolutions in a row, if the kernels gain by it and nothing else reads between."""
@@ -93,14 +110,29 @@ class Builder:
                 runs[-1].append(it)
             else:
                 runs.append([it])
-        code: list[_Instruction] = []
+        code, sizes = list[_Instruction](), self.sizes.values()
         for run in runs:
             while run:
                 cores = [it.core for it in run]
-                count = run[1:] and extension.core.banded_length(extension.kernels, cores, threads)
+                count = run[1:] and extension.core.banded_length(
+                    extension.kernels, cores, sizes, threads
+                )
                 stages, run = run[: count or 1], run[count or 1 :]
                 code.append(_joined(stages) if count else stages[0])
         return code
+
+
+def _together(code: list[_Instruction]) -> list[_Instruction]:
+    """With products on one input, such as queries, keys and values, as one instruction."""
+    joined: list[_Instruction] = []
+    for shared, group in itertools.groupby(code, lambda it: it.shares):
+        stages = list(group)
+        if shared and stages[1:]:
+            core = extension.core.op.Products([it.core for it in stages], False)
+            buffers = [buffer for it in stages for buffer in it.buffers]
+            stages = [_Instruction(core, buffers, [it.work[0] for it in stages])]
+        joined += stages
+    return joined
 
 
 def _joined(stages: list[_Instruction]) -> _Instruction:

@@ -5,14 +5,14 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-
-import torch
-from torch import Tensor
+from typing import Any
 
 from torchplan.graph import ops
 from torchplan.graph.ops import Op, Value
+from torchplan.graph.sizes import now
+from torchplan.graph.strided import Strided
 from torchplan.native.pointwise import Activation
 
 
@@ -32,6 +32,7 @@ class Group:
     activation: Activation | None = None
     adds_last: bool = False
     border: ops.Pad | None = None
+    factor: "Group | None" = None  # a product on the same input, whose result multiplies this one's
 
     def names(self) -> tuple[str, ...]:
         """Of the calls after the kernel, as plans and reports have them."""
@@ -39,8 +40,8 @@ class Group:
         return (*(it.name for it in self.affines), *ends[:: -1 if self.adds_last else 1])
 
 
-def fuse(operations: list[Op], results: list[Value], gathers: Callable[[Op], bool]) -> list[Group]:
-    """`gathers` says whether a planned call's kernel can read through a pointwise pass."""
+def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Op, Any]) -> list[Group]:
+    """`kernels` has the NativeConv of the planned calls that have one."""
     operations = _live(list(_simplified(operations)), results)
     users: defaultdict[Value, list[Op | None]] = defaultdict(list)
     for user, values in [(None, results), *((op, op.operands()) for op in operations)]:
@@ -60,18 +61,31 @@ def fuse(operations: list[Op], results: list[Value], gathers: Callable[[Op], boo
     weighted = (op for op in reversed(operations) if isinstance(op, ops.Planned) and op.weight)
     groups = [grown(Group(op, op.input, op.result, op.axis, [op])) for op in weighted]
     for op in operations:
-        if op not in taken:
+        if isinstance(op, ops.LayerNorm):
+            groups.append(grown(Group(op, op.input, op.result, len(op.input.shape) - 1, [op])))
+        elif op not in taken:
             started = _pointwise(op)
             groups.append(grown(started) if started else Group(op, op.input, op.result, None, [op]))
 
     passes = {group.result: group for group in groups if group.op is None and not group.residual}
     for group in groups:
         before = passes.get(group.input) if len(users[group.input]) == 1 else None
-        if before and isinstance(group.op, ops.Planned) and gathers(group.op):
+        if before and group.op in kernels and kernels[group.op].gathers:
             group.before = before if before.axis in (None, group.op.axis) else None
     inner = {group.before for group in groups}
+    products = {it.result: it for it in groups if _is_plain_product(it, kernels)}
+    for group in groups:
+        if isinstance(op := group.op, ops.Arithmetic) and op.kind == ops.MULTIPLY:
+            pair = [products[it] for it in op.operands() if it in products and len(users[it]) == 1]
+            if pair[1:] and len({(it.input, it.result.shape, it.axis) for it in pair}) == 1:
+                pair[1].factor, pair[1].result = pair[0], op.result
+                inner |= {pair[0], group}
     position = {op.result: at for at, op in enumerate(operations)}
     return sorted((it for it in groups if it not in inner), key=lambda it: position[it.result])
+
+
+def _is_plain_product(group: Group, kernels: Mapping[Op, Any]) -> bool:
+    return group.op in kernels and kernels[group.op].joins and not group.residual
 
 
 def _pointwise(op: Op) -> Group | None:
@@ -86,7 +100,7 @@ def _pointwise(op: Op) -> Group | None:
 
 def _extend(group: Group, op: Op) -> bool:
     """Adds an operation on the group's result, if the same pass can do it."""
-    if group.border:
+    if group.border or (isinstance(group.op, ops.LayerNorm) and not isinstance(op, ops.Affine)):
         return False
     if isinstance(op, ops.Affine):
         ended = group.gate or group.residual or group.activation
@@ -111,6 +125,17 @@ def _extend(group: Group, op: Op) -> bool:
         if others != sorted(others):
             return False
         group.axis = op.order.index(group.axis)
+    elif isinstance(op, ops.Reshape) and group.op and not group.residual:
+        # Nor does one that counts a linear layer's rows in another way, as GPT-2's does.
+        rows = (
+            isinstance(group.op, ops.Planned)
+            and group.op.weight
+            and len(group.op.weight.shape) == 2
+        )
+        last = group.axis == len(op.input.shape) - 1 and op.input.shape[-1] == op.result.shape[-1]
+        if not (rows and last):
+            return False
+        group.axis = len(op.result.shape) - 1
     else:
         return False
     group.members.append(op)
@@ -150,7 +175,7 @@ def _shuffle(last: Op, made: dict[Value, Op]) -> Op | None:
 
 def _rejoined(parts: list[Value], made: dict[Value, Op]) -> list[Value]:
     """With one image in the place of each run of parts that are all its channels, in order."""
-    spans: list[tuple[Value, int, int, list[Value]]] = []
+    spans: list[tuple[Value, int, Any, list[Value]]] = []
     for part in parts:
         image, start = _channels_of(part, made)
         if spans and spans[-1][0] is image and spans[-1][2] == start:
@@ -164,18 +189,17 @@ def _rejoined(parts: list[Value], made: dict[Value, Op]) -> list[Value]:
 
 def _channels_of(part: Value, made: dict[Value, Op]) -> tuple[Value, int]:
     """The image of which a part is a slice of channels, or else itself, and the first of them."""
-    image, steps = part, list[Callable[[Tensor], Tensor]]()
+    image, steps = part, list[Callable[[Any], Any]]()
     while isinstance(op := made.get(image), ops.Select):
         image, steps = op.input, [op.apply, *steps]
-    whole = view = torch.empty(image.shape, device="meta")
+    whole = view = Strided.dense(image.shape)
     for step in steps:
         view = step(view)
-    alike = view.stride() == whole.stride() and (len(view), *view.shape[2:]) == (
-        len(whole),
-        *whole.shape[2:],
-    )
-    start, rest = divmod(int(view.storage_offset()), whole.stride(1)) if alike else (0, 1)
-    return (part, 0) if rest else (image, start)
+    others = [(*it.shape[:1], *it.shape[2:]) for it in (view, whole)]
+    if view.strides != whole.strides or others[0] != others[1]:
+        return part, 0
+    start = now(view.offset) // now(whole.strides[1])
+    return (image, start) if view.offset == start * whole.strides[1] else (part, 0)
 
 
 def _live(operations: list[Op], results: list[Value]) -> list[Op]:

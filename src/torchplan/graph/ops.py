@@ -4,6 +4,7 @@ A reader has its call's own signature, with a Value for each tensor. It gives an
 for arguments that the executor does not take; the call then stays a torch call.
 """
 
+import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping
@@ -16,10 +17,14 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from torchplan.graph import composites
 from torchplan.graph.facts import facts_of
+from torchplan.graph.sizes import Dims, Size, fixed
 from torchplan.native import pointwise, private
 from torchplan.native.pointwise import ACTIVATIONS, Activation
 from torchplan.problem import Shape
+
+CACHE = "cache"  # a key of a node's meta: it adds positions to keys or values that the caller keeps
 
 
 @dataclass(eq=False)
@@ -27,7 +32,7 @@ class Value:
     """A tensor in a graph. Nothing writes to it."""
 
     node: Node
-    shape: Shape
+    shape: Dims
     constant: bool = False  # it is a weight, or is computed from weights alone
 
 
@@ -48,6 +53,29 @@ class Planned(Op):
     weight: Value | None = None
     bias: Value | None = None
     axis: int = 1  # of the channels
+
+
+@dataclass(eq=False, kw_only=True)
+class Attend(Planned):
+    """The input is the query."""
+
+    key: Value
+    value: Value
+    mask: Value | None
+    causal: bool
+    scale: float
+
+    def operands(self) -> Iterator[Value]:
+        yield from filter(None, (self.input, self.key, self.value, self.mask))
+
+
+@dataclass(eq=False)
+class Rotate(Op):
+    cosines: Value
+    sines: Value
+
+    def operands(self) -> Iterator[Value]:
+        yield from (self.input, self.cosines, self.sines)
 
 
 @dataclass(eq=False)
@@ -94,6 +122,17 @@ class Shuffle(Cat):
     groups: int
 
 
+@dataclass(eq=False)
+class Join(Op):
+    """Any other concatenation."""
+
+    parts: list[Value]
+    axis: int
+
+    def operands(self) -> Iterator[Value]:
+        yield from self.parts
+
+
 class Reshape(Op):
     """The same elements in the same order."""
 
@@ -119,6 +158,7 @@ class Pad(Op):
 @dataclass(eq=False)
 class Resize(Op):
     along: Callable[[Tensor, int], Tensor]  # the same call on an image that has only one axis
+    repeats: bool = False  # each pixel a whole number of times, so a longer image starts alike
 
 
 @dataclass(eq=False)
@@ -126,6 +166,7 @@ class LayerNorm(Op):
     weight: Value | None
     bias: Value | None
     epsilon: float
+    centres: bool = True
 
 
 Reader = Callable[..., Op | None]
@@ -134,16 +175,20 @@ _SPACES = (torch, F, private.built_in_functional, operator)
 _MOST_AXES = 6  # csrc/core.h's
 
 
-def _spellings(names: str) -> Iterator[Any]:
+_ANY_SIZES: set[Reader] = set()  # these take a Size for an int
+
+
+@functools.cache
+def spellings(names: str) -> frozenset[Any]:
     """A node's target is a function, or the name of a method."""
-    for name in names.split():
-        yield name
-        yield from filter(None, (getattr(space, name, None) for space in _SPACES))
+    functions = (getattr(space, name, None) for name in names.split() for space in _SPACES)
+    return frozenset([*names.split(), *filter(callable, functions)])
 
 
-def _reads(names: str) -> Callable[[Reader], Reader]:
+def _reads(names: str, any_sizes: bool = False) -> Callable[[Reader], Reader]:
     def register(reader: Reader) -> Reader:
-        _READERS.update(dict.fromkeys(_spellings(names), reader))
+        _READERS.update(dict.fromkeys(spellings(names), reader))
+        _ANY_SIZES.update([reader] * any_sizes)
         return reader
 
     return register
@@ -158,18 +203,41 @@ def _is_number(value: Any) -> bool:
 
 
 def _weighted(input: Value, weight: Value, bias: Any, axis: int) -> Op | None:
-    kept = facts_of(weight.node).weight and _constant(weight, bias)
-    return Planned(input, weight, bias, axis) if kept else None
+    return Planned(input, weight, bias, axis) if _constant(weight, bias) else None
 
 
-@_reads("conv2d conv_transpose2d")
+@_reads("conv1d conv2d conv_transpose2d")
 def _conv(input: Value, weight: Value, bias: Any = None, *_: Any, **__: Any) -> Op | None:
-    return _weighted(input, weight, bias, 1) if len(input.shape) == 4 else None
+    return _weighted(input, weight, bias, 1) if len(input.shape) == len(weight.shape) else None
 
 
 @_reads("linear")
 def _linear(input: Value, weight: Value, bias: Any = None) -> Op | None:
     return _weighted(input, weight, bias, len(input.shape) - 1)
+
+
+@_reads("scaled_dot_product_attention")
+def _attention(
+    query: Value,
+    key: Value,
+    value: Value,
+    attn_mask: Value | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Op | None:
+    if dropout_p or {len(it.shape) for it in (query, key, value)} != {4}:
+        return None
+    scale = 1 / math.sqrt(int(query.shape[3])) if scale is None else scale
+    return Attend(query, key=key, value=value, mask=attn_mask, causal=is_causal, scale=scale)
+
+
+def _rotate(input: Value, cosines: Value, sines: Value) -> Op | None:
+    return Rotate(input, cosines, sines) if len(input.shape) == 4 else None
+
+
+_READERS[composites.rotate] = _rotate
 
 
 @_reads("max_pool2d avg_pool2d adaptive_avg_pool2d")
@@ -270,8 +338,12 @@ _reads("div div_ truediv itruediv")(_arithmetic(DIVIDE))
 
 @_reads("cat concat concatenate")
 def _cat(tensors: Any, dim: int = 0) -> Op | None:
-    images = isinstance(tensors, list | tuple) and all(len(it.shape) == 4 for it in tensors)
-    return Cat(tensors[0], list(tensors)) if images and dim in (1, -3) else None
+    if not isinstance(tensors, list | tuple) or not isinstance(dim, int):
+        return None
+    rank = len(tensors[0].shape)
+    if (rank, dim % rank) == (4, 1):
+        return Cat(tensors[0], list(tensors))
+    return Join(tensors[0], list(tensors), dim % rank)
 
 
 @_reads("channel_shuffle")
@@ -279,7 +351,8 @@ def _channel_shuffle(input: Value, groups: int) -> Op | None:
     return Shuffle(input, [input], groups) if len(input.shape) == 4 else None
 
 
-@_reads("view reshape flatten unflatten squeeze unsqueeze view_as contiguous clone detach float")
+@_reads("view reshape flatten unflatten squeeze unsqueeze view_as", any_sizes=True)
+@_reads("contiguous clone detach float to type_as")
 def _reshape(input: Value, *_: Any, **__: Any) -> Op | None:
     return Reshape(input)
 
@@ -311,16 +384,29 @@ def _view(name: str, permutes: bool = False) -> Reader:
 
 
 for _name in ("chunk", "split", "narrow", "select", "unbind", "expand"):
-    _reads(_name)(_view(_name))
+    _reads(_name, any_sizes=True)(_view(_name))
 for _name in ("permute", "transpose", "movedim"):
     _reads(_name)(_view(_name, permutes=True))
 
 
-@_reads("getitem")
+@_reads("t")
+def _t(input: Value) -> Op | None:
+    return _READERS["transpose"](input, 0, -1)
+
+
+def _attribute(input: Value, name: str) -> Op | None:
+    matrix = name == "mT" or (name == "T" and len(input.shape) == 2)
+    return _READERS["transpose"](input, -2, -1) if matrix else None
+
+
+_READERS[getattr] = _attribute
+
+
+@_reads("getitem", any_sizes=True)
 def _index(input: Value, index: Any) -> Op | None:
     def is_basic(item: Any) -> bool:
         parts = (item.start, item.stop, item.step) if type(item) is slice else (item,)
-        return all(it is None or it is Ellipsis or type(it) is int for it in parts)
+        return all(it is None or it is Ellipsis or type(it) in (int, Size) for it in parts)
 
     basic = all(map(is_basic, index if isinstance(index, tuple) else (index,)))
     return Select(input, operator.itemgetter(index)) if basic else None
@@ -359,7 +445,8 @@ def _interpolate(
         return F.interpolate(line, *sizes, mode, align_corners, recompute_scale_factor)
 
     known = mode in ("nearest", "nearest-exact", "bilinear") and not antialias
-    return Resize(input, along) if known and len(input.shape) == 4 else None
+    repeats = mode == "nearest" and scale_factor in (2, 4, 8) and not recompute_scale_factor
+    return Resize(input, along, repeats) if known and len(input.shape) == 4 else None
 
 
 @_reads("layer_norm")
@@ -370,8 +457,17 @@ def _layer_norm(
     return LayerNorm(input, weight, bias, eps) if usual else None
 
 
+@_reads("rms_norm")
+def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any = None) -> Any:
+    epsilon = torch.finfo(torch.float32).eps if eps is None else eps
+    usual = len(normalized_shape) == 1 and _constant(weight)
+    return LayerNorm(input, weight, None, epsilon, centres=False) if usual else None
+
+
+_READERS[composites.rms_norm] = lambda input, epsilon: LayerNorm(input, None, None, epsilon, False)
+
 # Calls that the executor lacks, and that are made once where they are on weights alone.
-_CONSTANT_ONLY = frozenset(_spellings("rsqrt sqrt reciprocal exp neg pow to type_as"))
+_CONSTANT_ONLY = spellings("rsqrt sqrt reciprocal exp neg pow interpolate matmul norm _weight_norm")
 
 
 def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
@@ -379,21 +475,23 @@ def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
     reader = _READERS.get(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
     tensors = [it for it in (node, *node.all_input_nodes) if facts_of(it).shape is not None]
+    masks = reader is _attention  # the only call to take a tensor that is not float32
+    usual = all(facts_of(it).ordinary or (masks and facts_of(it).boolean) for it in tensors)
     # Which tensor a call writes to is known only from its first position.
-    if (
-        not (reader and args)
-        or node not in tensors
-        or not all(facts_of(it).ordinary for it in tensors)
-    ):
+    if not (reader and args and usual) or node not in tensors:
         return None
+    if reader not in _ANY_SIZES:
+        args, kwargs = fixed(args), {name: fixed(it) for name, it in kwargs.items()}
     shapes = [known[it].shape for it in tensors[1:]]
-    if any(0 in shape or len(shape) > _MOST_AXES for shape in shapes):
+    if any(not all(shape) or len(shape) > _MOST_AXES for shape in shapes):
         return None
     try:
         op = reader(*args, **kwargs)
     except TypeError:  # arguments that it has no name for, such as `out`, or a tensor for a size
         return None
-    return op if facts_of(node).shape or isinstance(op, Select) else None
+    if not (facts_of(node).shape or isinstance(op, Select)):
+        return None
+    return op if all(facts_of(node).shape or ()) else None
 
 
 def is_constant(node: Node, known: Mapping[Node, Any]) -> bool:

@@ -5,11 +5,11 @@ No call moves past one that it could affect, and a segment is a pure function of
 
 import itertools
 import operator
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-import torch
 from torch.fx import Graph, Node
 
 from torchplan.graph import ops
@@ -21,7 +21,15 @@ MUTATES = "mutates"  # it writes to memory that others can see
 WHY = "why"  # it is a torch call, for this reason
 BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only segments read it
 
-_FILLS = (torch.zeros, torch.ones, torch.full, torch.arange)
+# Calls that depend on nothing but their arguments, and change nothing.
+_PURE = ops.spellings("""
+    __and__ __getitem__ abs add and_ arange bool cat clamp clone contiguous cos cumsum div
+    embedding eq expand expand_as float floordiv full full_like gather ge getitem gt index_select
+    int interpolate invert le log long lt masked_fill matmul min minimum mul ne neg new_full new_ones
+    new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to transpose tril
+    triu truediv type_as unsqueeze view where zeros zeros_like
+""")
+_SYMBOL = re.compile(r"\b[a-z]+\d+\b")
 
 
 class Partition(NamedTuple):
@@ -37,12 +45,23 @@ def writes_in_place(node: Node) -> bool:
     return facts.written and any(facts_of(it).tensor == facts.tensor for it in inputs)
 
 
-def hoist_fills(graph: Graph) -> None:
-    """Makes filled tensors of fixed sizes first, where that cuts no segment in two."""
-    first = next(node for node in graph.nodes if node.op != "placeholder")
-    for node in [*graph.nodes]:
-        if node.target in _FILLS and not node.all_input_nodes and node is not first:
-            first.prepend(node)
+def hoist(graph: Graph) -> None:
+    """Moves torch calls to the start, where they cut no segment in two, if they need no layer."""
+    known, found = recognise(graph)
+    movable, wanted = set[Node](), set[Node]()
+    for node in graph.nodes:
+        pure = node.target in _PURE or facts_of(node).number is not None
+        inputs = node.all_input_nodes
+        settled = all(it in movable and not facts_of(it).written for it in inputs)
+        if node.op == "placeholder" or (pure and settled and "out" not in node.kwargs):
+            movable.add(node)
+    for node in reversed(graph.nodes):
+        stays = isinstance(known[node], Value) and node not in found and not known[node].constant
+        if node in movable and (stays or not wanted.isdisjoint(node.users)):
+            wanted.add(node)
+    first = next(it for it in graph.nodes if it.op != "placeholder" and it not in wanted)
+    for node in [it for it in graph.nodes if it in wanted and it.op != "placeholder"]:
+        first.prepend(node)
 
 
 def functionalize(graph: Graph) -> None:
@@ -115,6 +134,7 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
                 copies[node].meta[WHY] = why_not(node) or "it is not next to a layer of ours"
 
     keep(node for node in graph.nodes if node.op == "placeholder")
+    symbols = {facts_of(it).sizes: it for it in copies if is_symbol(it)}
     first, leaving = next(iter(outer.nodes)), list[list[Node]]()
     calls = (node for node in graph.nodes if node.op != "placeholder")
     for native, group in itertools.groupby(calls, lambda it: not why_not(it)):
@@ -123,7 +143,7 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
         if not any(_is_worth_a_segment(found.get(node)) for node in inside):
             keep(run)
             continue
-        segment, inputs = _extract(inside, results)
+        segment, inputs = _extract(inside, results, symbols)
         with outer.inserting_before(first):
             function = outer.placeholder(f"segment{len(segments)}")
         call = outer.call_method("__call__", (function, *map(copies.__getitem__, inputs)))
@@ -136,6 +156,12 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
         between = [all("facts" not in user.meta for user in node.users) for node in nodes]
         segment.output_node().meta[BETWEEN_SEGMENTS] = between
     return Partition(outer, segments)
+
+
+def is_symbol(node: Node) -> bool:
+    """Whether it is an input of which other nodes' sizes are functions."""
+    sizes = facts_of(node).sizes
+    return node.op == "placeholder" and isinstance(sizes, str) and sizes.isidentifier()
 
 
 def _is_worth_a_segment(op: Op | None) -> bool:
@@ -159,10 +185,14 @@ def _split(
     return [it for it in run if it in inside], results, [it for it in run if it in after]
 
 
-def _extract(nodes: list[Node], results: list[Node]) -> tuple[Graph, list[Node]]:
+def _extract(
+    nodes: list[Node], results: list[Node], symbols: dict[str, Node]
+) -> tuple[Graph, list[Node]]:
     """A graph of these nodes, and what its placeholders stand for: the weights come last."""
     graph, members = Graph(), set(nodes)
     read = dict.fromkeys(it for node in nodes for it in node.all_input_nodes if it not in members)
+    names = _SYMBOL.findall(str([facts_of(it).sizes for it in (*read, *nodes)]))
+    read = dict.fromkeys(symbols[name] for name in names if name in symbols) | read
     inputs = sorted(read, key=lambda it: it.op == "placeholder" and ops.is_constant(it, {}))
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node, copy in copies.items():

@@ -1,4 +1,4 @@
-"""Program: a segment that has been lowered for some sizes, and its weights."""
+"""Program: a segment that has been lowered, and its weights."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from torchplan.graph.sizes import decoded
 from torchplan.native import extension, memory, private
 from torchplan.problem import Shape
 
@@ -36,8 +37,17 @@ class Weights:
         for tensor in tensors.values():
             self.guard.tensor(tensor, not tensor.is_inference())
 
-    def unwatched(self, node: Node) -> Tensor:
-        return self._given[node]
+    def origins(self, node: Node) -> list[Tensor]:
+        """The weights that a node is, or is computed from."""
+        if node in self._given:
+            return [self._given[node]]
+        return [it for source in node.all_input_nodes for it in self.origins(source)]
+
+    def unwatched(self, node: Node) -> Any:
+        """The same as `value`, for a caller who watches the origins."""
+        if node in self._given:
+            return self._given[node]
+        return call(node, *map_arg((node.args, node.kwargs), self.unwatched))
 
     def value(self, node: Node) -> Any:
         """Of a weight, or of a node that is computed from weights."""
@@ -64,6 +74,14 @@ class Binding(NamedTuple):
     kept: list[Any]
 
 
+class Sized(NamedTuple):
+    """A program's instructions for one call's sizes, and the floats that they need."""
+
+    core: Any
+    arena: int
+    workspace: int
+
+
 class Program:
     def __init__(
         self,
@@ -75,7 +93,11 @@ class Program:
     ) -> None:
         """`arena` is in floats. `work` is for each instruction."""
         self._core, self._threads, self._constants, self.work = core, threads, constants, work
-        self._arena, self._floats = arena, arena + core.workspace_size(threads)
+        self._arena = arena
+
+    def at(self, sizes: list[int]) -> Sized:
+        core, (arena,) = self._core.with_sizes(sizes), decoded([self._arena], sizes)
+        return Sized(core, arena, core.workspace_size(self._threads))
 
     def bind(self, tensors: dict[Node, Tensor]) -> Binding:
         with private.unobserved(), torch.no_grad():
@@ -85,10 +107,15 @@ class Program:
         return Binding([*tensors.values()], weights.guard, addresses, made + weights.kept)
 
     def run(
-        self, arguments: list[int], binding: Binding, only: int | None = None, timed: bool = False
+        self,
+        sized: Sized,
+        arguments: list[int],
+        binding: Binding,
+        only: int | None = None,
+        timed: bool = False,
     ) -> list[float]:
         """Runs all instructions or `only` one, on the addresses of the inputs and the outputs."""
-        arena = memory.scratch(self._floats)
+        arena = memory.scratch(sized.arena + sized.workspace)
         steps = (0, len(self.work)) if only is None else (only, only + 1)
-        places = (arguments, binding.addresses, arena, arena + 4 * self._arena)
-        return self._core.run(*places, self._floats - self._arena, self._threads, *steps, timed)
+        places = (arguments, binding.addresses, arena, arena + 4 * sized.arena)
+        return sized.core.run(*places, sized.workspace, self._threads, *steps, timed)

@@ -100,6 +100,12 @@ def fixed(value: Any) -> Any:
     return _mapped(operator.index, value)
 
 
+def computed(expression: str, value: Dim) -> Dim:
+    """Any Python of one size, which stands in it as {}."""
+    text = expression.format(value)
+    return value.sizes.of(text) if isinstance(value, Size) else eval(text)
+
+
 def largest(values: Sequence[Dim]) -> Dim:
     """With no condition on which it is."""
     distinct = {str(it): it for it in values}
@@ -119,6 +125,7 @@ class Sizes:
         self._conditions: dict[str, None] = {}
         self._encoded: dict[str, int] = {}  # positions, by name
         self._shifts: dict[int, int] = {}
+        self._compiled = False
 
     def symbol(self, name: str, source: str, value: int) -> Size:
         """Symbols that are equal now are taken to stay so, where that helps."""
@@ -143,6 +150,7 @@ class Sizes:
         return Size(self, name, *values)
 
     def require(self, condition: str) -> None:
+        assert not self._compiled, "a condition came too late"
         self._conditions[condition] = None
 
     def encoded(self, value: Any) -> Any:
@@ -159,6 +167,7 @@ class Sizes:
 
     def compiled(self) -> Evaluate:
         """A function of `given`: the encoded sizes, or None if a condition fails."""
+        self._compiled = True
         test = " and ".join(f"({it})" for it in self._conditions) or "True"
         last = f"return [{', '.join(self._encoded)}] if {test} else None"
         body = "\n ".join([*self._lines, last])

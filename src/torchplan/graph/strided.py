@@ -128,7 +128,7 @@ class Strided:
 
 
 def _stretches(size: Dim, to: Dim) -> bool:
-    return to != -1 and size != to and size <= 1
+    return to != -1 and size != to and size < to
 
 
 def merged(axes: Sequence[Dims]) -> list[Dims]:

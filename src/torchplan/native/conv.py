@@ -99,6 +99,7 @@ class NativeConv:
         phases = geometry.stride if kernel == "transposed" else ""
         self.packing = f"{kernel}/{self.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
         pointwise = {*geometry.filter, *geometry.stride} == {1} and set(geometry.padding) == {0}
+        self.joins = kernel.startswith("product")  # with others on the same input, in one pass
         self.gathers = self.reads_nchw or (pointwise and kernel in ("direct", "strassen"))
 
     def workspace_bytes(self) -> int:

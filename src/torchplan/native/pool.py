@@ -22,8 +22,8 @@ class Pooling(NamedTuple):
 class NativePool:
     """Pooling of NHWC images, as an instruction of a program."""
 
-    def __init__(self, geometry: Geometry, how: Pooling) -> None:
-        self.core = extension.core.Pool(geometry, *how)
+    def __init__(self, geometry: Geometry, how: Pooling, adapts: bool) -> None:
+        self.geometry, self.how, self.adapts = geometry, how, adapts  # its windows, to the image
         whole = geometry.filter == geometry.input and not any(geometry.padding)
         self.is_mean = whole and geometry.output == (1, 1) and not (how.maximum or how.divisor)
 

@@ -124,6 +124,10 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else getattr(tensor, "_version", 0)
 
 
+def view_base(tensor: Tensor) -> Tensor | None:
+    return getattr(tensor, "_base", None)
+
+
 storage_users = find("_C._storage_Use_Count", _assume(0))
 counts_storage_users = "_C._storage_Use_Count" not in absent
 has_storage = find("_C._has_storage", _assume(False))

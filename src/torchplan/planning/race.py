@@ -28,6 +28,7 @@ _ROUTING = 4e-6
 _WELL_WITHIN = 3
 _CUT = 60e-6  # what a second native call costs a graph, with its tensors and its check of weights
 _CUT_BYTE = 1e-10  # and for the input, which is then a fresh tensor and cannot stay in a cache
+_JOINING = ("pool", "attention")  # our kernels for these run in programs too
 _HARMLESS_HOARD = 16 << 20
 
 Entrant = tuple[Candidate[Any], Trial]
@@ -50,7 +51,7 @@ def race(
     known = timings.get(key, shared)
     for candidate, trial in entrants:
         trial.seconds = known.get(stored_name(candidate))
-        joins = candidate.fuses or (candidate.native and OPERATIONS[problem.op].kind == "pool")
+        joins = candidate.fuses or (candidate.native and OPERATIONS[problem.op].kind in _JOINING)
         trial.penalty = _cost_of_a_cut(problem) * (bench.conditions.in_graph and not joins)
     stock, stocks = everyone[0]
     if stocks.status == "ok" and (stocks.seconds or 0) < _AFFORDABLE:

@@ -12,6 +12,7 @@ from torchplan.candidates import FRONTS, OPERATION_OF, through_front
 from torchplan.choice import LayerPlan
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import WHY, partition
+from torchplan.graph.rewrite import RESPELT
 from torchplan.planning.terms import Terms
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.router import Router
@@ -41,13 +42,15 @@ class Layers:
         terms = Terms.about(layer.plan, layer.settings, op, "forward")
         if terms.excludes_fusion():
             return "fusion is excluded"
-        chooses = operation is None or operation.kind in ("conv", "linear", "pool")
+        if node.meta.get(RESPELT) and operation and not layer.plans(op):
+            return "the plan is from before such calls were planned"
+        chooses = operation is None or operation.kind in ("conv", "linear", "pool", "attention")
         return "" if chooses or not terms.pin else f"it is pinned to {terms.pin}"
 
     def host_call(self, node: Node) -> Callable[..., Any] | None:
         """What makes a torch call, unless that can be made as it is."""
         target, layer, router = node.target, self(node), self._routers.get(facts_of(node).layer)
-        if router and target in FRONTS:
+        if router and target in FRONTS and (layer.plans(_name(target)) or RESPELT not in node.meta):
             if layer.observer:
                 layer.observer.left_outside(self.root, layer, _name(target), node.meta.get(WHY, ""))
             return functools.partial(_planned_call, router, target)

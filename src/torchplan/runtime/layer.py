@@ -39,7 +39,7 @@ from torchplan.runtime.packed import PackedWeights
 from torchplan.text import layer_label
 from torchplan.timing import Conditions, Trial
 
-_POOLING = "simd.windows"
+_IN_PROGRAMS = {"pool": "simd.windows", "attention": "simd.attention"}
 _MOST_CHECKS = _MOST_RACES = 256  # remembered in one layer
 _ENOUGH_CHECKS = 4  # on sizes within a factor of two, for a model whose every call has a new one
 
@@ -199,8 +199,8 @@ class Layer:
                     del self.races[next(iter(self.races))]
             choice = choice or self._planned(problem, terms)
             conditions, packer = self.conditions(problem, arrival, choice), self.packer(problem)
-            if conditions.in_graph and self._pools_in_program(problem, terms, choice):
-                choice = choice.with_candidate(_POOLING)
+            if conditions.in_graph:
+                choice = self._in_program(problem, terms, choice)
             candidate = self._pick(
                 problem, terms, choice, lambda: Bench(problem, conditions, operands, terms, packer)
             )
@@ -218,10 +218,37 @@ class Layer:
             else step
         )
 
-    def _pools_in_program(self, problem: Problem, terms: Terms, choice: Choice) -> bool:
-        """Stock's pooling never gains what it costs to leave a program for it."""
-        free = choice.candidate == STOCK and not terms.pin and OPERATIONS[problem.op].kind == "pool"
-        return free and (problem in self.plan.choices or self.settings.on_miss != "stock")
+    def _in_program(self, problem: Problem, terms: Terms, choice: Choice) -> Choice:
+        """Stock's pooling and attention never gain what it costs to leave a program for them."""
+        ours = _IN_PROGRAMS.get(OPERATIONS[problem.op].kind)
+        free = choice.candidate == STOCK and not terms.pin
+        planned = problem in self.plan.choices or self.settings.on_miss != "stock"
+        return choice.with_candidate(ours) if ours and free and planned else choice
+
+    def keeps(self, step: Step, problem: Problem) -> bool:
+        """Whether a graph's call at other sizes goes to the same candidate, with no race first."""
+        terms = self.terms(problem)
+        if self.observer or self._would_tune(problem, terms):
+            return False
+        choice = self._in_program(problem, terms, self._planned(problem, terms))
+        return self._pick(problem, terms, choice, None).name == step.candidate.name
+
+    def is_right(self, step: Step, problem: Problem, operands: Operands) -> bool:
+        """Whether a step's candidate is so on another problem too, if it takes that."""
+        terms, conditions = self.terms(problem), Conditions(in_graph=True)
+        trial = terms.screen(step.candidate, problem)
+        if trial.status != "ok":
+            return True
+        with aside():
+            Bench(problem, conditions, operands, terms, self.packer(problem)).check(
+                step.candidate, trial
+            )
+        return trial.status == "ok"
+
+    def plans(self, op: str) -> bool:
+        """For calls that are not spelt as the operation: a strict plan may not know of them."""
+        known = self.observer or any(problem.op == op for problem in self.plan.choices)
+        return bool(known) or self.settings.on_miss != "error"
 
     def tune(
         self,

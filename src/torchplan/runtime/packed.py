@@ -11,7 +11,7 @@ import weakref
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from torchplan.candidate import Kernel
@@ -24,6 +24,12 @@ _FEWEST_LINES = 64
 _LINE = 16  # elements
 _PIECE = 1 << 18
 _MOST_FORMS = 4  # of one weight
+
+
+def base_of(weight: Tensor) -> Tensor:
+    """The parameter of which a matrix is a view, such as its transpose. Or else itself."""
+    base = private.view_base(weight)
+    return base if type(base) is nn.Parameter and base.dim() == weight.dim() == 2 else weight
 
 
 def witnesses(weight: Tensor, groups: int) -> Tensor:
@@ -71,9 +77,10 @@ class _Entry:
         self.marks = (weight.data_ptr(), private.version(weight), weight.stride(), weight.shape)
         self.values = weight = weight.detach()  # which keeps the memory if `data` is set
         in_full = check == "full" or weight.nbytes <= _FEW_BYTES or weight.is_inference()
+        in_full |= weight.dim() < 2
         with private.unobserved():
             self.watch = memory.Watch(weight, None if in_full else witnesses(weight, groups))
-        self.forms: dict[str, Tensor] = {}
+        self.forms: dict[Any, Tensor] = {}
 
 
 class PackedWeights:
@@ -83,27 +90,33 @@ class PackedWeights:
         self._entries: dict[int, _Entry] = {}
 
     def packer(self, groups: int, check: WeightCheck) -> Packer:
-        entries, version = self._entries, private.version
-
         def packed(kernel: Kernel, weight: Tensor, guard: Any = None) -> Tensor:
-            """A `guard` on the weight is made to fail too if its values change, or on `forget`."""
-            entry = entries.get(id(weight))
-            marks = (weight.data_ptr(), version(weight), weight.stride(), weight.shape)
-            if entry is None or entry.marks != marks or not entry.watch.unchanged():
-                entry = self._renew(weight, groups, check)
-            form = entry.forms.get(kernel.packing)
+            base = base_of(weight)
+            entry = self.watch(base, groups, check, guard)
+            view = base is not weight and (weight.shape, weight.stride(), weight.data_ptr())
+            form = entry.forms.get(key := (kernel.packing, view))
             if form is None:
-                if len(entry.forms) >= _MOST_FORMS:
+                if len(entry.forms) >= _MOST_FORMS * (1 + 2 * bool(view)):
                     entry.forms.clear()
-                form = entry.forms[kernel.packing] = pack_anew(kernel, entry.values)
+                form = entry.forms[key] = pack_anew(
+                    kernel, weight.detach() if view else entry.values
+                )
                 if not entry.watch.unchanged():  # a write may yet bring back what the watch saw
-                    entries.pop(id(weight), None)
-            if guard:
-                guard.entries(entries, {id(weight): entry}, [id(weight)])
-                guard.watch(entry.watch.core)
+                    self._entries.pop(id(base), None)
             return form
 
         return packed
+
+    def watch(self, weight: Tensor, groups: int, check: WeightCheck, guard: Any) -> _Entry:
+        """A `guard` on the weight is made to fail too if its values change, or on `forget`."""
+        entry = self._entries.get(id(weight))
+        marks = (weight.data_ptr(), private.version(weight), weight.stride(), weight.shape)
+        if entry is None or entry.marks != marks or not entry.watch.unchanged():
+            entry = self._renew(weight, groups, check)
+        if guard:
+            guard.entries(self._entries, {id(weight): entry}, [id(weight)])
+            guard.watch(entry.watch.core)
+        return entry
 
     def _renew(self, weight: Tensor, groups: int, check: WeightCheck) -> _Entry:
         _watch_optimizers()

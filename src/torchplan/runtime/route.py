@@ -19,6 +19,7 @@ from torchplan.runtime import gate
 from torchplan.runtime.autograd import BilinearForward, Passes, UnaryForward
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
+from torchplan.runtime.packed import base_of
 from torchplan.runtime.standins import as_stock_sees, hold
 
 Route = Callable[..., Any]  # takes the operands
@@ -120,6 +121,7 @@ def _tracked(
 def _is_changing(weight: Tensor, module: nn.Module | None) -> bool:
     if module is None:
         return True
+    weight = base_of(weight)
     if type(weight) is nn.Parameter:
         return weight.requires_grad and module.training and private.records_gradients()
     kept = (*module.buffers(recurse=False), *vars(module).values())

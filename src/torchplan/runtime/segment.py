@@ -1,28 +1,48 @@
-"""Segment: a stretch of a graph that is one native call, lowered once for each set of sizes."""
+"""Segment: a stretch of a graph that is one native call, lowered once for a range of sizes."""
 
 import copy
+import functools
+import logging
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, get_num_threads
-from torch.fx import Graph
+from torch.fx import Graph, Node
 from torch.profiler import record_function
 
 from torchplan import accuracy
 from torchplan.errors import summarize
 from torchplan.graph import ops
-from torchplan.graph.program import Binding
+from torchplan.graph.program import Binding, Sized
+from torchplan.graph.sizes import decoded
 from torchplan.native import memory, private
 from torchplan.native.denormals import flushing
 from torchplan.planning.terms import name_layer
+from torchplan.problem import Shape
+from torchplan.runtime import caches
 from torchplan.runtime.choosing import Choosing, Lowered
+from torchplan.runtime.inputs import describe
+from torchplan.runtime.ranges import Range
 from torchplan.runtime.standins import hold
 from torchplan.text import layer_label
 
-_MOST_PROGRAMS = 64
+_MOST_SIZES, _MOST_PROGRAMS = 64, 16
 _FAR_OFF = 1e-2  # of the largest result. Rounding is for the checks of layers and of the model
+
+_log = logging.getLogger("torchplan")
+_may_attend = torch.backends.cuda.flash_sdp_enabled  # which holds for the CPU too
+
+Runner = Callable[..., Any]
+
+
+class _Made(NamedTuple):
+    """What was made for one call, and may serve others of its kind."""
+
+    kind: tuple[Any, ...]
+    range: Range
+    at: Callable[[list[int]], Runner]
 
 
 class Segment:
@@ -31,34 +51,47 @@ class Segment:
     def __init__(self, graph: Graph, layers: Any, executable: Callable[..., Any]) -> None:
         self._graph, self._layers, self._executable = graph, layers, executable
         self._inputs = sum(not ops.is_constant(it, {}) for it in graph.find_nodes(op="placeholder"))
-        self._runners: dict[Any, Callable[..., Any]] = {}
+        self._runners: dict[Any, Runner] = {}
+        self._made: list[_Made] = []
 
     def __call__(self, *arguments: Any) -> Any:
         with private.without_subclasses():
-            key = [get_num_threads(), private.choice_switches()]
-            for it in arguments[: self._inputs]:
-                key.append((type(it), it.shape, it.stride()) if isinstance(it, Tensor) else it)
-        runner = self._runners.get(signature := tuple(key))
+            given = (*map(describe, arguments[: self._inputs]),)
+        signature = (given, get_num_threads(), private.choice_switches(), _may_attend())
+        runner = self._runners.get(signature)
         if runner is None:
-            runner = self._prepare(arguments)
-            if len(self._runners) >= _MOST_PROGRAMS:
-                self._runners = dict([*self._runners.items()][_MOST_PROGRAMS // 4 :])
+            runner = self._find(signature, arguments)
+            if len(self._runners) >= _MOST_SIZES:
+                self._runners = dict([*self._runners.items()][_MOST_SIZES // 4 :])
             self._runners[signature] = runner
         return runner(*arguments)
 
-    def _prepare(self, arguments: tuple[Any, ...], on_copies: bool = False) -> Callable[..., Any]:
+    def _find(self, signature: tuple[Any, ...], arguments: tuple[Any, ...]) -> Runner:
+        kind = (*signature[1:], *map(type, arguments[: self._inputs]))
+        for made in self._made:
+            if made.kind == kind and (sizes := made.range.sizes_for(signature[0])) is not None:
+                return made.at(sizes)
+        made = _Made(kind, *self._prepare(arguments))
+        if not made.range.is_one_call:
+            self._made = [made, *self._made[: _MOST_PROGRAMS - 1]]
+        return made.at(made.range.values)
+
+    def _prepare(self, arguments: tuple[Any, ...], on_copies: bool = False) -> tuple[Range, Any]:
         with private.without_subclasses():
-            choosing = Choosing(self._graph, self._layers, arguments)
+            choosing = Choosing(self._graph, self._layers, arguments, exact=on_copies)
         if outside := choosing.outside:
-            return self._executable(self._graph, outside=outside)
+            return choosing.range(), self._cut(outside)
         try:
             with private.unobserved():
-                runner = _Runner(choosing.lower(), self._layers, self._inputs)
-                error = accuracy.joint_error(runner.results(arguments, False), choosing.expected)
+                bound = _Bound(choosing.lower(), self._layers, self._inputs)
+                sizes = choosing.range()
+                results = bound.results(bound.call_at(sizes.values), arguments, False)
+                error = accuracy.joint_error(results, choosing.expected)
             if error <= _FAR_OFF:
-                return runner
+                return sizes, bound.at
             reason = f"its program was off by {error:.0e} of the largest result"
         except Exception as failure:
+            _log.debug("A segment was not lowered.", exc_info=True)
             reason = f"making its program raised {summarize(failure)}"
         if not on_copies:  # another thread may have been writing to the weights
             copies = map(copy.deepcopy, arguments[self._inputs :])
@@ -68,21 +101,41 @@ class Segment:
             f"{root.name} program",
             f"Part of {name_layer(root.name)} runs layer by layer, because {reason}.",
         )
-        return self._executable(self._graph, outside=dict.fromkeys(self._graph.nodes, reason))
+        return choosing.range(), self._cut(dict.fromkeys(self._graph.nodes, reason))
+
+    def _cut(self, outside: dict[Node, str]) -> Callable[[list[int]], Runner]:
+        runner = self._executable(self._graph, outside=outside)
+        return lambda _: runner
 
 
-class _Runner:
+class _Call(NamedTuple):
+    """A program, and its results' sizes and strides, for one call's sizes."""
+
+    sized: Sized
+    results: list[tuple[Shape, Shape]]
+
+
+class _Bound:
+    """A program with its weights, which all sizes share."""
+
     def __init__(self, lowered: Lowered, layers: Any, inputs: int) -> None:
         self._lowered, self._layers, self._inputs = lowered, layers, inputs
         self._binding: Binding | None = None
 
-    def __call__(self, *arguments: Any) -> list[Tensor]:
-        results = self.results(arguments, True)
+    def call_at(self, sizes: list[int]) -> _Call:
+        results = [(decoded(it, sizes), decoded(its, sizes)) for it, its in self._lowered.results]
+        return _Call(self._lowered.program.at(sizes), results)
+
+    def at(self, sizes: list[int]) -> Runner:
+        return functools.partial(self._run, self.call_at(sizes))
+
+    def _run(self, call: _Call, *arguments: Any) -> list[Tensor]:
+        results = self.results(call, arguments, True)
         for at in self._lowered.held:
             hold(results[at])
         return results
 
-    def results(self, arguments: tuple[Any, ...], watched: bool) -> list[Tensor]:
+    def results(self, call: _Call, arguments: tuple[Any, ...], watched: bool) -> list[Tensor]:
         lowered, binding, weights = self._lowered, self._binding, arguments[self._inputs :]
         if not (
             binding
@@ -94,14 +147,19 @@ class _Runner:
             binding = lowered.program.bind(given)
             self._binding = binding if binding.guard.holds() else None  # as in PackedWeights
         results = [
-            memory.in_huge_pages(torch.empty_strided(*it, dtype=torch.float32, device="cpu"))
-            for it in lowered.results
+            caches.grown(arguments[lowered.caches[at]], *it)
+            if at in lowered.caches
+            else memory.in_huge_pages(torch.empty_strided(*it, dtype=torch.float32, device="cpu"))
+            for at, it in enumerate(call.results)
         ]
         with private.without_subclasses():
-            addresses = [
-                *map(Tensor.data_ptr, [*map(arguments.__getitem__, lowered.inputs), *results])
+            inputs = [
+                arguments[at].contiguous() if at in lowered.dense else arguments[at]
+                for at in lowered.inputs
             ]
-        run = flushing(lowered.program.run) if lowered.flushes else lowered.program.run
+            addresses = [*map(Tensor.data_ptr, inputs + results)]
+        run: Runner = functools.partial(lowered.program.run, call.sized)
+        run = flushing(run) if lowered.flushes else run
         if watched and (observer := self._layers.root.observer):
             seconds = run(addresses, binding, timed=True)
             observer.program_ran(self._layers, lowered, seconds)

@@ -1,6 +1,7 @@
 """Turns attention calls into problems."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchplan.accuracy import noise_like
 from torchplan.candidate import Candidate
 from torchplan.candidates.attention.backends import SWITCHES, call
 from torchplan.candidates.attention.judging import sampling_judge
@@ -18,6 +20,7 @@ from torchplan.native.layout import relayout
 from torchplan.operation import Dispatch, Joint, Judge, Operands, Options
 from torchplan.problem import Layout
 
+_EDGES = ((1, 37), (5, 5), (35, 150))  # queries and keys, for checking a range
 _BACKENDS = dict(enumerate(("aten.math", "aten.flash", "aten.efficient", "cudnn")))
 
 
@@ -78,6 +81,17 @@ class Attention(Joint[AttentionProblem]):
         except (RuntimeError, TypeError):  # the user's flags leave nothing, or torch cannot say
             picked = None
         return msgspec.structs.replace(problem, stock=_BACKENDS.get(picked, "unknown")).general()
+
+    def at_other_sizes(self, operands: Operands) -> Iterator[Operands]:
+        *tensors, mask, dropout, scale = operands
+        for queries, keys in _EDGES:
+            lengths = zip(tensors, (queries, keys, keys), strict=True)
+            blanks = (it.new_empty(1, it.shape[1], n, it.shape[3]) for it, n in lengths)
+            noise = [noise_like(it, seed) for seed, it in enumerate(blanks)]
+            bias = noise_like(noise[0].new_empty(queries, keys), 3)
+            bias[:, keys - keys // 3 :] = -math.inf
+            some = bias > -1 if mask is not None and mask.dtype is torch.bool else bias
+            yield *noise, None if mask is None else some, dropout, scale
 
     def rehearsal(self, problem: AttentionProblem, operands: Operands) -> Operands:
         return *operands[:4], 0.0, operands[5]

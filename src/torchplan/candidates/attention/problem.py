@@ -59,6 +59,9 @@ class AttentionProblem(Problem, frozen=True, kw_only=True):
             return self
         return msgspec.structs.replace(self, key=(*self.key[:-2], ANY_LENGTH, self.key[-1]))
 
+    def resized(self, *shapes: Shape) -> Problem:
+        return msgspec.structs.replace(self, input=shapes[0], key=shapes[1]).general()
+
     def sizeless(self) -> Problem:
         return msgspec.structs.replace(super().sizeless(), key=self.key[-1:])
 

@@ -37,6 +37,7 @@ def on_one_row(kernel: Kernel) -> Kernel:
         lifting(kernel.run),
         pack and (lambda weight: pack(lift(weight))),
         kernel.packing,
+        fused=kernel.fused,
         unpacked=kernel.unpacked and lifting(kernel.unpacked),
     )
 

@@ -1,14 +1,14 @@
 """Turns linear calls and modules into problems."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.accuracy import relative_error
+from torchplan.accuracy import noise_like, relative_error
 from torchplan.candidate import Candidate
 from torchplan.candidates.calls import same_floats
 from torchplan.candidates.linear.problem import LinearProblem
@@ -17,6 +17,7 @@ from torchplan.operation import Bilinear, Dispatch, Judge, Operands, Options
 from torchplan.problem import Layout
 
 _ROWS, _COLUMNS = 16, 256  # of the result, that the judge works out
+_EDGES, _MOST_PRODUCTS = (1, 5, 13, 35, 223), 1 << 29  # counts of rows, for checking a range
 _ELEMENTS = 1 << 18  # the most float64 values to hold at once, where there is a choice
 
 
@@ -84,6 +85,12 @@ class Linear(Bilinear[LinearProblem]):
             return relative_error(result.reshape(-1, result.shape[-1])[rows][:, columns], expected)
 
         return error_of
+
+    def at_other_sizes(self, operands: Operands) -> Iterator[Operands]:
+        rows, weight, bias = operands
+        for count in (it for it in _EDGES if it * weight.numel() <= _MOST_PRODUCTS):
+            shape = (*[1] * (rows.dim() - 2), count, rows.shape[-1])
+            yield noise_like(rows.new_empty(shape), count), weight, bias
 
     def conformer(
         self, problem: LinearProblem, layout: Layout, operands: Operands

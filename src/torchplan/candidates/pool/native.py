@@ -41,7 +41,7 @@ class Windows(Candidate[PoolProblem]):
             by_rows = wide and image.is_contiguous()
             return pool(geometry, how, "contiguous" if by_rows else "channels_last", image)
 
-        return Kernel(run, pooling=NativePool(geometry, how))
+        return Kernel(run, pooling=NativePool(geometry, how, bool(problem.size)))
 
 
 class Scatter(Candidate[PoolProblem]):

@@ -1,0 +1,125 @@
+"""Turns Dynamo's graph into one of ours, with facts in the place of its fake tensors."""
+
+import functools
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+from torch.fx.node import map_arg
+
+from torchplan.capture.guards import CaptureError
+from torchplan.graph.facts import Facts
+from torchplan.native import private, private_compiler
+
+_VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "dropout")
+_TRANSFORMS = ("_vmap_", "_grad_increment", "_jvp_", "enter_dual_level")  # torch.func's calls
+
+
+def plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]) -> Graph:
+    graph, copies = Graph(), dict[Node, Node]()
+    memories = _memories(traced)
+    for node in sorted(traced.nodes, key=lambda it: it not in weights):
+        if node.target is torch._C._log_api_usage_once:
+            continue
+        _check(node)
+        args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
+        plain = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
+        stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
+        layer = ["", *(names[key] for key in stack if key in names)][-1]
+        facts = _facts(node.meta.get("example_value"), *memories)
+        plain.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
+    return graph
+
+
+def _memories(traced: Graph) -> tuple[dict[int, int], set[int]]:
+    """For some storages, the first of those that they may turn out to be, and which are written to.
+
+    Whether `contiguous` or `reshape` copies depends on strides, and the tracer only guesses those,
+    which matters where there is a write. Before torch 2.14, it takes an idle dropout for a copy.
+    """
+    first, written, dropped = dict[int, int](), set[int](), set[int]()
+    for node in traced.nodes:
+        name = getattr(node.target, "__name__", node.target)
+        origin = [*node.all_input_nodes, node][0] if name in _VIEW_OR_COPY else node
+        for fake in _tensors(node.meta.get("example_value")):
+            source = _storage([*_tensors(origin.meta.get("example_value")), fake][0])
+            root = first.setdefault(_storage(fake), first.get(source, _storage(fake)))
+            if fake.is_inference() or fake._version:
+                written.add(root)
+            elif name == "dropout":
+                dropped.add(root)
+    return {it: root for it, root in first.items() if root in written or root in dropped}, written
+
+
+def _check(node: Node) -> None:
+    name = getattr(node.target, "__name__", "")
+    if node.op in ("get_attr", "call_module") or isinstance(
+        node.target, private_compiler.HigherOrderOperator
+    ):
+        raise CaptureError("a checkpoint, a condition or another graph inside the graph")
+    if node.meta.get("unbacked_bindings"):
+        raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
+    changes_mode = (
+        name.startswith(_TRANSFORMS)
+        or (name == "_set_grad_enabled" and node.args[0])
+        or (name == "_enter_inference_mode" and not node.args[0])
+        or (name == "_enter_autocast" and node.args[2] is not False)
+    )
+    if changes_mode:
+        raise CaptureError("it turns on gradients, autocast or a function transform")
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    parts = value if isinstance(value, list | tuple) else [value]
+    return [it for it in parts if isinstance(it, Tensor) and private.has_storage(it)]
+
+
+def _storage(fake: Tensor) -> int:
+    return fake.untyped_storage()._cdata
+
+
+def _hint(number: Any) -> Any:
+    if isinstance(number, torch.Size):
+        return torch.Size(map(_hint, number))
+    return number.node.hint if isinstance(number, torch.SymInt) else number
+
+
+def _in_any_call(number: Any) -> Any:
+    if isinstance(number, torch.Size):
+        return tuple(map(_in_any_call, number))
+    return _as_python(number.node.expr) if isinstance(number, torch.SymInt) else number
+
+
+@functools.lru_cache(1024)
+def _as_python(expression: Any) -> int | str:
+    from torch.utils._sympy.printers import PythonPrinter
+
+    if expression.is_Integer:
+        return int(expression)
+    return PythonPrinter().doprint(expression).replace("torch.sym_float", "float")
+
+
+def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
+    if isinstance(value, torch.SymInt | torch.Size | int):
+        return Facts(number=_hint(value), sizes=_in_any_call(value))
+    if not (tensors := _tensors(value)):
+        return Facts()
+    first = tensors[0]
+    storage = aliases.get(_storage(first), _storage(first))
+    return Facts(
+        shape=tuple(_hint(first.shape)) if value is first else (),
+        sizes=_in_any_call(first.shape) if value is first else (),
+        boolean=value is first and first.dtype is torch.bool and first.device.type == "cpu",
+        ordinary=all(map(_is_ordinary, tensors)),
+        tensor=id(value),
+        storage=storage,
+        whole=_hint(first.numel()) * first.itemsize == _hint(first.untyped_storage().nbytes()),
+        written=storage in written,
+    )
+
+
+def _is_ordinary(fake: Tensor) -> bool:
+    plain = type(fake).__name__ == "FakeTensor" and not fake.is_neg()
+    return plain and fake.dtype is torch.float32 and fake.device.type == "cpu"
