@@ -28,6 +28,6 @@ endfunction()
 
 add_kernel_set(baseline $<$<BOOL:${TORCHPLAN_WIDE}>:-DTORCHPLAN_WIDE>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernel_set(avx2 -mavx2 -mfma -mtune=haswell)
+  add_kernel_set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
   add_kernel_set(avx512 -mavx512f -mfma -mtune=skylake-avx512)
 endif()

@@ -156,6 +156,10 @@ struct ConvKernel {
   Schedule (*schedule)(const ConvShape&, Blocking, int threads);  // the one for this machine
   Index (*panel_size)(const ConvShape&) = nullptr;
   bool runs_in_bands = false;  // any rows of the output can be made alone, with the same bits
+  // A smaller form, for filters that are all exact in 16 bits. `run` takes either. If they are not,
+  // `pack_narrow` gives false, and leaves nothing of use.
+  Index (*narrow_size)(const ConvShape&) = nullptr;
+  bool (*pack_narrow)(const ConvShape&, Filters, float* packed, Threads) = nullptr;
 };
 
 // One of several convolutions in a row. All are NHWC, and each is the only reader of the last.
@@ -324,6 +328,9 @@ struct KernelSet {
   // A linear layer on any number of rows: 1x1 with no padding, stride 1 and one group. NHWC only,
   // and no gathering. It fits its schedule to the rows by itself.
   const ConvKernel* product;
+  // The same on the same packed weights, by Strassen's algorithm where the sizes repay it. A row's
+  // errors follow its own largest input, and what is not finite in one row spoils no other.
+  const ConvKernel* strassen_product;
   // Several of those on one input, in the largest of their workspaces. If `gated`, there are two of
   // one width, and only the second's output is written: the product of both results.
   void (*products)(const ConvStage*, Index count, bool gated, float* workspace, Threads);

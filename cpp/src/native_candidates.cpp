@@ -23,6 +23,7 @@ Problem on_slices(Problem problem, std::int64_t slices) {
 std::optional<NativeRecipe> recipe_named(const std::string& name, const Problem& problem) {
   static const std::map<std::string, NativeRecipe> recipes = [] {
     std::map<std::string, NativeRecipe> all = {
+        {"gemm.adaptive", {"product", Blocking::kShared}},
         {"gemm.rows", {"direct", Blocking::kLarge}},
         {"gemm.columns", {"direct", Blocking::kShared}},
         {"direct.pixels", {"direct", Blocking::kLarge}},
@@ -69,7 +70,7 @@ void check_strassen(const Problem& problem) {
 void check_fit(const std::string& name, const std::string& family, const Problem& problem) {
   const ConvOptions& steps = problem.steps;
   needs_native(problem);
-  if (family != "direct") needs(problem.is_conv(), "a convolution");
+  if (family != "direct" && family != "product") needs(problem.is_conv(), "a convolution");
   if (family == "strassen") return check_strassen(problem);
   if (family.starts_with("winograd") && family.find('_') != family.npos) {
     const bool stem = family.ends_with("stem"), five = family.ends_with("five");

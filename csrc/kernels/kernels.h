@@ -11,7 +11,7 @@ extern const ConvKernel kWinogradFive, kWinogradStrided, kWinograd3Stem, kWinogr
 extern const GradientKernel kWinograd2Gradient, kWinograd4Gradient, kWinograd6Gradient;
 extern const GradientKernel kWinograd2RowGradient, kWinograd4RowGradient, kWinograd6RowGradient;
 extern const GradientKernel kDirectGradient, kDepthwiseGradient;
-extern const ConvKernel kProduct;
+extern const ConvKernel kProduct, kStrassenProduct;
 extern const AttentionKernel kAttention;
 extern const BandedKernel kBanded;
 extern const NormKernel kBatchNorm;

@@ -1,9 +1,143 @@
+#include "product.h"
+
 #include "kernels.h"
 
 namespace torchplan::TORCHPLAN_ISA {
+namespace {
 
-const ConvKernel kProduct = {};
+// A thread's part of the workspace is a line for the note, the method's floats, and the gates.
+Index gates_offset(const Method& method) {
+  return kLineFloats + round_up(method.scratch_floats, kLineFloats);
+}
 
-void products(const ConvStage*, Index, bool, float*, Threads) {}
+Index private_floats(const Method& method, Index rows) {
+  return stagger(gates_offset(method) +
+                 ceil_div(rows, method.blocks) * method.panels * kPanelWidth);
+}
+
+// The widest layer decides, so that its own workspace is enough.
+Method method_for(const ConvStage* stages, Index count) {
+  const ConvShape* widest = &stages->shape;
+  for (const ConvStage* stage = stages; stage < stages + count; ++stage) {
+    if (stage->kernel != &kStrassenProduct) return plain_method(stage->shape);
+    if (stage->shape.out_channels > widest->out_channels) widest = &stage->shape;
+  }
+  return strassen_method(*widest);
+}
+
+template <const ConvKernel* Self>
+struct Product : Panels {
+  static Schedule schedule(const ConvShape&, Blocking, int) { return {1, true}; }
+
+  static Index workspace_size(const ConvShape& shape, Schedule schedule, int threads) {
+    const ConvStage stage = {Self, shape, schedule, {}};
+    return threads * private_floats(method_for(&stage, 1), rows_of(shape));
+  }
+
+  static void run(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
+                  Threads threads) {
+    const ConvStage stage = {Self, shape, schedule, operands};
+    products(&stage, 1, false, operands.workspace, threads);
+  }
+
+  static constexpr ConvKernel entry() {
+    ConvKernel kernel = kEntry<Product>;
+    kernel.narrow_size = narrow_size, kernel.pack_narrow = pack_narrow;
+    return kernel;
+  }
+};
+
+}  // namespace
+
+void Strip::expect(Pass& pass, Index row, Index out) const {
+  pass.residual = residual_at(operands, row, out);
+  if (role != Role::kGate) pass.output = output_at(operands, row, out);
+}
+
+void Strip::finish(Range some, Range columns, Pixels<float> sums) const {
+  const auto step_to = [&](Pixels<float> to) {
+    apply_step(operands.epilogue, columns, some.size(), {sums.data, sums.stride},
+               residual_at(operands, some.begin, columns.begin), to);
+  };
+  if (role == Role::kAlone) return step_to(output_at(operands, some.begin, columns.begin));
+  const Pixels<float> own = from_pixel(gates, some.begin - rows.begin, columns.begin - outs.begin);
+  if (role == Role::kGate) return step_to(own);
+  step_to(sums);
+  for (Index row = 0; row < some.size(); ++row) {
+    const float *left = own.data + row * own.stride, *right = sums.data + row * sums.stride;
+    float* to = output_at(operands, some.begin + row, columns.begin).data;
+    for_each_vector(columns.size(), [&](Index at, Index count) __attribute__((always_inline)) {
+      store_up_to(to + at, load_up_to(left + at, count) * load_up_to(right + at, count), count);
+    });
+  }
+}
+
+void multiply_plainly(const Strip& strip, Scratch scratch) {
+  const Panels& packed = strip.packed;
+  const Index top = strip.rows.begin;
+  for (Index panel = strip.panels.begin; panel < strip.panels.end; ++panel) {
+    Pass pass = {strip.rows.size(),
+                 strip.depth,
+                 strip.inputs(top),
+                 {packed.form(), packed.at(panel)},
+                 scratch.floats + kTileFloats,
+                 scratch.floats};
+    pass.strip = &strip, pass.outs = piece(strip.outs, panel - strip.panels.begin, kPanelWidth);
+    if (packed.has(panel + 1))
+      pass.next_weights = packed.at(panel + 1), pass.next_floats = packed.panel_floats();
+    if (TUNE(EXPECT, 1)) strip.expect(pass, top, pass.outs.begin);
+    multiply(pass);
+  }
+}
+
+// A block's inputs stay in the second-level cache, unless that would leave too few rows to cover
+// the time that a panel takes to arrive.
+Method plain_method(const ConvShape& shape) {
+  const Index rows = max(rows_of(shape), 1), depth = shape.in_channels;
+  if (rows <= kMostThinRows) return {1, panels_abreast(rows), kTileFloats, multiply_thin};
+  const Index block = clamp(caches().second / 2 / depth, TUNE(LEAST, 66), TUNE(MOST, 264));
+  return {ceil_div(rows, block), 1, plain_floats(depth), multiply_plainly};
+}
+
+void products(const ConvStage* stages, Index count, bool gated, float* workspace, Threads threads) {
+  const Index rows = rows_of(stages->shape), depth = stages->shape.in_channels;
+  if (rows == 0) return;
+  const Method method = method_for(stages, count);
+  const Index width = method.panels * kPanelWidth, each = private_floats(method, rows);
+  const auto strips_of = [&](Index at) { return ceil_div(stages[at].shape.out_channels, width); };
+  Index strips = 0;
+  for (Index at = 0; at < count; ++at) strips += strips_of(at);
+  const Index work = strips * width * (depth * (rows + kFetchWork) + kFetchWork * rows);
+  const Threads team = worth(threads, work);
+  if (gated) strips /= 2;
+
+  ConvOperands room = stages->operands;
+  room.workspace = workspace;
+  const auto own = [&](Index worker) { return scratch_in(room, 0, each, worker, threads.count); };
+  for (Index worker = 0; worker < team.count; ++worker) *reinterpret_cast<Note*>(own(worker)) = 0;
+
+  for_each_task(team, method.blocks * strips, [&](Index task, Index worker) {
+    float* mine = own(worker);
+    Index at = 0, strip = task % strips;
+    while (strip >= strips_of(at)) strip -= strips_of(at++);
+    const auto multiply_as = [&](Strip::Role role, const ConvStage& stage) {
+      method.multiply({resolved(stage.operands, stage.shape),
+                       {stage.shape, stage.operands.packed},
+                       depth,
+                       part({0, rows}, task / strips, method.blocks),
+                       piece({0, Panels::count(stage.shape)}, strip, method.panels),
+                       piece({0, stage.shape.out_channels}, strip, width),
+                       role,
+                       {mine + gates_offset(method), width}},
+                      {reinterpret_cast<Note*>(mine), mine + kLineFloats});
+    };
+    if (!gated) return multiply_as(Strip::Role::kAlone, stages[at]);
+    multiply_as(Strip::Role::kGate, stages[0]);
+    multiply_as(Strip::Role::kGated, stages[1]);
+  });
+}
+
+constexpr ConvKernel kProduct = Product<&kProduct>::entry();
+constexpr ConvKernel kStrassenProduct = Product<&kStrassenProduct>::entry();
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -29,7 +29,7 @@ constexpr KernelSet kKernels = [] {
   set.elementwise = elementwise, set.interleave = interleave;
   set.resize = resize, set.layer_norm = layer_norm;
   set.attention = &kAttention;
-  set.product = &kProduct, set.products = products;
+  set.product = &kProduct, set.strassen_product = &kStrassenProduct, set.products = products;
   return set;
 }();
 

@@ -52,6 +52,8 @@ const ConvKernel* conv_kernel(const KernelSet& set, std::string_view name) {
                                   {"winograd5_stem", set.winograd5_stem},
                                   {"strassen", set.strassen},
                                   {"direct", set.direct},
+                                  {"product", set.product},
+                                  {"strassen_product", set.strassen_product},
                                   {"transposed", set.transposed},
                                   {"depthwise", set.depthwise},
                                   {"depthwise_transposed", set.depthwise_transposed}});
@@ -108,6 +110,10 @@ void bind_conv(nb::module_& module) {
              new (self) Conv{conv_kernel(set, kernel), shape_of(geometry), {block, shared}};
            })
       .def("packed_size", [](const Conv& conv) { return conv.kernel->packed_size(conv.shape); })
+      .def("narrow_size",  // 0 if the kernel has no such form
+           [](const Conv& conv) {
+             return conv.kernel->narrow_size ? conv.kernel->narrow_size(conv.shape) : 0;
+           })
       .def("workspace_size",
            [](const Conv& conv, int threads) {
              return conv.kernel->workspace_size(conv.shape, conv.schedule, threads);
@@ -118,6 +124,14 @@ void bind_conv(nb::module_& module) {
           [](const Conv& conv, Address filters, Strides strides, Address packed, int threads) {
             conv.kernel->pack(conv.shape, filters_at(filters, strides), floats(packed),
                               team(threads));
+          },
+          Unlocked())
+      .def(
+          "pack_narrow",
+          [](const Conv& conv, Address filters, Strides strides, Address packed, int threads) {
+            return conv.kernel->pack_narrow &&
+                   conv.kernel->pack_narrow(conv.shape, filters_at(filters, strides),
+                                            floats(packed), team(threads));
           },
           Unlocked())
       .def(

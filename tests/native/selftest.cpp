@@ -6,6 +6,7 @@
 #include <deque>
 
 #include "draws.h"
+#include "products.h"
 #include "slices.h"
 
 namespace torchplan {
@@ -516,6 +517,7 @@ const Case kCases[] = {
     {"winograd3 stem", wide_winograd<&KernelSet::winograd3_stem, 5, 8, 2, kNhwcOnly>, 1e-4},
     {"winograd5 stem", wide_winograd<&KernelSet::winograd5_stem, 5, 8, 2, kNhwcOnly>, 1e-4},
     {"strassen", strassen, 1e-5},
+    {"products", products, 1e-5},
     {"direct gradient", direct_gradient, 1e-5},
     {"depthwise gradient", depthwise_gradient, 1e-5},
     {"depthwise transposed", depthwise_transposed, 1e-5},

@@ -75,7 +75,8 @@ def _build(site: Site, call: Call, given: Tensors) -> Any:
     if residual is not None and (residual.shape, residual.dtype) != (problem.output, torch.float32):
         raise UsageError(f"A chain's residual must be float32, of the sizes {problem.output}.")
     solution = site.solve(call, problem, operands)
-    in_one = solution.kernel.fused and (call.held or call.op == "linear")
+    fuses = solution.kernel.fused and problem.dtype == "float32"
+    in_one = fuses and (call.held or call.op == "linear")
     build = _in_one_pass if in_one else _in_passes
     return build(call, given, solution, problem.output, gather), solution.candidate
 

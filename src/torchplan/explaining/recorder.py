@@ -266,7 +266,8 @@ def _trials(layer: Layer, step: Step, bench: Callable[[], Bench], timings: Timin
         elif trial.status == "ok" and is_registered(candidate):
             bench().check(candidate, trial)
     if layer.plan.choices and not raced:  # a plan from a file
-        stored = timings.get(key_of(problem, step.conditions))
+        narrow = problem.op == "linear" and bench().has_narrow_weights
+        stored = timings.get(key_of(problem, step.conditions, narrow))
         for candidate, trial in zip(rivals, trials, strict=True):
             trial.seconds = stored.get(stored_name(candidate))
     return trials

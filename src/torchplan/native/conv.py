@@ -105,7 +105,12 @@ class NativeConv:
         return 4 * self.core.workspace_size(get_num_threads())
 
     def packed_bytes(self) -> int:
+        """The most that `pack` can give."""
         return 4 * self.core.packed_size()
+
+    def narrow_bytes(self) -> int:
+        """What `pack` gives for weights that are exact in 16 bits, or 0 if it has no such form."""
+        return 4 * self.core.narrow_size()
 
     def _filters_in(self, weight: Tensor) -> tuple[int, Shape]:
         """csrc/core.h's Filters."""
@@ -119,8 +124,14 @@ class NativeConv:
 
     def pack(self, weight: Tensor) -> Tensor:
         weight = weight.resolve_neg()
-        packed = weight.new_empty(self.core.packed_size())
-        self.core.pack(*self._filters_in(weight), packed.data_ptr(), get_num_threads())
+        filters, threads = self._filters_in(weight), get_num_threads()
+        if floats := self.core.narrow_size():
+            packed = in_huge_pages(weight.new_empty(floats))
+            if self.core.pack_narrow(*filters, packed.data_ptr(), threads):
+                return packed
+            del packed
+        packed = in_huge_pages(weight.new_empty(self.core.packed_size()))
+        self.core.pack(*filters, packed.data_ptr(), threads)
         return packed
 
     def run(self, image: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:

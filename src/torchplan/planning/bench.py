@@ -31,6 +31,7 @@ from torchplan.timing import Conditions, Trial
 # the tolerance, that counts as the data's fault, and a candidate may be twice as far off as stock.
 _ILL_CONDITIONED, _NEVER_RIGHT = 100, 0.1
 _SAMPLE = 512
+_PACKS_NARROW = ("linear", "cpu", "float32")
 _QUEUED_SECONDS, _MOST_QUEUED = 1e-3, 8  # for one sample on a GPU
 
 clock: Callable[[], float] = time.perf_counter
@@ -138,6 +139,15 @@ class Bench:
     def has_denormals(self) -> bool:
         tensors = [each for each in self._operands if isinstance(each, Tensor)]
         return not self.conditions.flush_denormals and any(map(accuracy.has_denormals, tensors))
+
+    @cached_property
+    def has_narrow_weights(self) -> bool:
+        """Whether a float32 linear layer's seem exact in 16 bits, which halves what ours read."""
+        problem, weight = self.problem, self._weight
+        if weight is None or (problem.op, problem.device, problem.dtype) != _PACKS_NARROW:
+            return False
+        sample = accuracy.sample_of(weight, _SAMPLE)
+        return any(sample.to(it).float().equal(sample) for it in (torch.bfloat16, torch.float16))
 
     @cached_property
     def _judge(self) -> Judge:

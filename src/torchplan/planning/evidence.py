@@ -29,10 +29,12 @@ def _text(value: Any) -> str:
     return json.dumps(msgspec.to_builtins(value), sort_keys=True, separators=(",", ":"))
 
 
-def key_of(problem: Problem, conditions: Conditions) -> Key:
+def key_of(problem: Problem, conditions: Conditions, narrow_weights: bool = False) -> Key:
     context = machine.context(problem.device, OPERATIONS[problem.op].kind)
     timed = msgspec.structs.asdict(conditions)
     del timed["in_graph"]
+    if narrow_weights:
+        timed["narrow_weights"] = True
     return Key(_text(problem), _text(timed), _text(context))
 
 

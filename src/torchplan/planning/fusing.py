@@ -26,7 +26,10 @@ _SAMPLED = 1 << 15  # elements of the result, in whole pixels
 
 
 class Epilogue:
-    """Tensors are dense, with the channels, which are along `axis`, innermost."""
+    """Tensors are dense, with the channels, which are along `axis`, innermost.
+
+    It works in float32, as programs do, whatever the problem's type.
+    """
 
     def __init__(self, names: tuple[str, ...], shape: Shape, axis: int) -> None:
         self._names = sorted(names, key=lambda name: name in ACTIVATIONS)  # which costs the same
@@ -52,11 +55,13 @@ class Epilogue:
         return step
 
     def inside(self, conv: NativeConv, packed: Tensor, operands: Operands) -> Tensor:
-        first = relayout(operands[0], "channels_last" if self._axis == 1 else "contiguous")
-        parts, step = [(first.data_ptr(), conv.in_channels)], self._step(operands[2])
+        first = relayout(operands[0].float(), "channels_last" if self._axis == 1 else "contiguous")
+        bias = None if operands[2] is None else operands[2].float()
+        parts, step = [(first.data_ptr(), conv.in_channels)], self._step(bias)
         return conv.launch(parts, None, packed, step, self._address, self._result)
 
     def as_a_pass(self, result: Tensor) -> Tensor:
+        result = result.float()
         parts, step = [(result.data_ptr(), self._channels)], self._step(None)
         return pointwise.gather(parts, step, self._address, self._result, self._pixels)
 
@@ -65,7 +70,8 @@ class Epilogue:
         count = min(self._pixels, max(_SAMPLED // self._channels, 16))
         last = self._pixels - 1
         picks = torch.linspace(0, last, count, dtype=torch.float64, device="cpu").round().long()
-        expected, scale = unfused.movedim(self._axis, -1).reshape(-1, self._channels)[picks], 0.0
+        rows = unfused.movedim(self._axis, -1).reshape(-1, self._channels)
+        expected, scale = rows[picks].float(), 0.0
         for name in self._names:
             if name in AFFINES:
                 weight, bias, mean, variance = self._norm

@@ -44,7 +44,7 @@ def race(
     everyone = list(zip(bench.terms.candidates(problem), trials, strict=True))
     _bar_hopeless(bench, everyone)
     entrants = [entrant for entrant in everyone if entrant[1].status == "ok"]
-    key = key_of(problem, bench.conditions)
+    key = key_of(problem, bench.conditions, bench.has_narrow_weights)
     key = key if shared else key._replace(context=key.context + " denormal")
     known = timings.get(key, shared)
     for candidate, trial in entrants:

@@ -1,0 +1,186 @@
+// Every sum runs through the in channels in order, so its bits depend neither on the tile that it
+// is in nor on the form of the weights.
+#include "product.h"
+
+namespace torchplan::TORCHPLAN_ISA {
+namespace {
+
+using Sign = Factor::Sign;
+
+constexpr int kStride = 4;  // in channels from one round of prefetches to the next
+constexpr int kFirstCache = 3, kSecondCache = 2;
+
+template <int Floats, int Cache>
+TORCHPLAN_INLINE void fetch(std::uintptr_t address) {
+  TORCHPLAN_UNROLL
+  for (int at = 0; at < Floats; at += kLineFloats)
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at * sizeof(float)), 0, Cache);
+}
+
+// Calls step(k) for each in channel, and between(k) once in each stride.
+template <class Step, class Between>
+TORCHPLAN_INLINE void for_each_channel(Index depth, Step step, Between between) {
+  Index k = 0;
+  for (; k + kStride <= depth; k += kStride) {
+    between(k);
+    TORCHPLAN_UNROLL
+    for (int more = 0; more < kStride; ++more) step(k + more);
+  }
+#pragma GCC unroll 1
+  for (; k < depth; ++k) step(k);
+}
+
+template <Form Kind, int Rows>
+void thin_tile(const Strip& strip, float* sums) {
+  constexpr int kPanels = panels_abreast(Rows), kRow = row_floats(Kind);
+  const Pixels<const float> inputs = strip.inputs(0);
+  const float* panels[kPanels];
+  for (int p = 0; p < kPanels; ++p)
+    panels[p] = strip.packed.at(min(strip.panels.begin + p, strip.panels.end - 1));
+  // Near its end, each panel's prefetches go on to the one that takes its place in the next strip.
+  const Index kDistance = TUNE(DIST, 128);
+  const int mode = TUNE(MODE, 1);
+  const Index floats = strip.packed.panel_floats();
+  const bool more = strip.packed.has(strip.panels.end + kPanels - 1);
+  const Index jump = more ? (kPanels - 1) * floats : -kDistance;
+  RegisterTile<Rows, kPanels * kTileVecs> tile;
+  const auto step = [&](Index k) __attribute__((always_inline)) {
+    TORCHPLAN_UNROLL
+    for (int p = 0; p < kPanels; ++p) {
+      Vec row[kTileVecs];
+      read_row<Kind>(panels[p] + k * kRow, row);
+      TORCHPLAN_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Vec input = splat(inputs.data[r * inputs.stride + k]);
+        TORCHPLAN_UNROLL
+        for (int v = 0; v < kTileVecs; ++v)
+          add_product(tile.sum[r][p * kTileVecs + v], input, row[v]);
+      }
+    }
+  };
+  for_each_channel(strip.depth, step, [&](Index k) __attribute__((always_inline)) {
+    const Index ahead = k * kRow + kDistance, at = ahead < floats ? ahead : ahead + jump;
+    TORCHPLAN_UNROLL
+    for (const float* panel : panels)
+      if (mode) fetch<kStride * kRow, kFirstCache>(std::uintptr_t(panel) + at * sizeof(float));
+  });
+  tile.write(sums, kPanels * kPanelWidth);
+}
+
+// How far a pass has got.
+struct Progress {
+  Factor factor;
+  Index row;
+  std::uintptr_t next_weights;
+  Index pace;  // their bytes for each stride
+};
+
+template <int Rows, Form Kind, bool Forms, Sign Second>
+TORCHPLAN_INLINE void accumulate(RegisterTile<Rows, kTileVecs>& tile, const Pass& pass,
+                                 Progress& progress) {
+  constexpr int kRow = row_floats(Kind), kLineBytes = kLineFloats * sizeof(float);
+  const auto [inputs, stride] = pass.inputs;
+  const float* rows[Rows];
+  TORCHPLAN_UNROLL
+  for (int r = 0; r < Rows; ++r) rows[r] = inputs + (progress.row + r) * stride;
+  const float *first = progress.factor.first, *second = progress.factor.second;
+  float* formed = pass.formed;
+  const auto step = [&](Index k) __attribute__((always_inline)) {
+    Vec row[kTileVecs], other[kTileVecs];
+    read_row<Kind>(first, row), first += kRow;
+    if constexpr (Second != Sign::kNone) read_row<Kind>(second, other), second += kRow;
+    TORCHPLAN_UNROLL
+    for (int v = 0; Forms && v < kTileVecs; ++v, formed += kLanes) {
+      if constexpr (Second == Sign::kPlus) row[v] += other[v];
+      if constexpr (Second == Sign::kMinus) row[v] -= other[v];
+      store(formed, row[v]);
+    }
+    TORCHPLAN_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec input = splat(rows[r][k]);
+      TORCHPLAN_UNROLL
+      for (int v = 0; v < kTileVecs; ++v) add_product(tile.sum[r][v], input, row[v]);
+    }
+  };
+  // The next tile's rows are fetched as if they were dense.
+  const float* next_rows = inputs + min(progress.row + Rows, pass.input_rows - Rows) * stride;
+  std::uintptr_t next_weights = progress.next_weights;
+  const Index pace = progress.pace;
+  for_each_channel(pass.depth, step, [&](Index) __attribute__((always_inline)) {
+    fetch<kLineFloats, kSecondCache>(next_weights);
+    if (__builtin_expect(pace > kLineBytes, false))
+      fetch<kStride * kRow - kLineFloats, kSecondCache>(next_weights + kLineBytes);
+    fetch<kStride * Rows, kSecondCache>(std::uintptr_t(next_rows));
+    next_weights += pace, next_rows += kStride * Rows;
+  });
+  progress.next_weights = next_weights;
+}
+
+// Tiles of one height. If they are the kind that `Forms` the factor, there is just one.
+template <int Rows, Form Kind, bool Forms = false, Sign Second = Sign::kNone>
+__attribute__((noinline)) void multiply_tiles(const Pass& pass, Index count, Progress& progress) {
+  const Strip* strip = pass.strip;
+  const Index last_lanes = pass.outs.size() - (kPanelWidth - kLanes);
+  // Only the tiles that do most of the work are worth the code.
+  const bool in_registers =
+      Kind == Form::kFloat && !Forms && strip && strip->finishes_in_registers() && last_lanes > 0;
+  for (; count > 0; --count, progress.row += Rows) {
+    if (pass.residual.data) prefetch<Rows, kPanelWidth>(from_pixel(pass.residual, progress.row));
+    if (pass.output.data) prefetch<Rows, kPanelWidth>(from_pixel(pass.output, progress.row));
+    float* sums = pass.sums + (strip ? 0 : progress.row * kPanelWidth);
+    RegisterTile<Rows, kTileVecs> tile;
+    if (pass.adds) tile.read(sums, kPanelWidth);
+    accumulate<Rows, Kind, Forms, Second>(tile, pass, progress);
+    const Index row = strip ? strip->rows.begin + progress.row : 0, out = pass.outs.begin;
+    if (in_registers) {
+      finish_tile(tile.sum, strip->operands.epilogue, out, Lanes(last_lanes),
+                  residual_at(strip->operands, row, out), output_at(strip->operands, row, out));
+    } else {
+      tile.write(sums, kPanelWidth);
+      if (strip) strip->finish({row, row + Rows}, pass.outs, {sums, kPanelWidth});
+    }
+  }
+}
+
+void form_factor(const Pass& pass, Progress& progress) {
+  with_form(pass.factor.form, [&](auto form) {
+    with_constant<3>(int(pass.factor.sign) + 1, [&](auto sign) {
+      multiply_tiles<kTileRows, Form(form.value - 1), true, Sign(sign.value - 1)>(pass, 1,
+                                                                                  progress);
+    });
+  });
+  progress.factor = {Form::kFloat, pass.formed};
+}
+
+}  // namespace
+
+void multiply(const Pass& pass) {
+  Index tiles = ceil_div(pass.rows, kTileRows);
+  const Index pace = ceil_div(pass.next_floats * sizeof(float) * kStride, tiles * pass.depth);
+  Progress progress = {pass.factor, 0, std::uintptr_t(pass.next_weights), pace};
+  const bool is_ready = pass.factor.form == Form::kFloat && pass.factor.sign == Sign::kNone;
+  if (!is_ready && pass.rows >= TUNE(FORMING, kFewestFormingRows))
+    form_factor(pass, progress), --tiles;
+  // The first tiles are one row taller than the others.
+  for (Index count; tiles > 0; tiles -= count) {
+    const Index left = pass.rows - progress.row, height = ceil_div(left, tiles);
+    count = left - tiles * (height - 1);
+    with_form(progress.factor.form, [&](auto form) {
+      with_constant<kTileRows - kMostThinRows>(height - kMostThinRows, [&](auto extra) {
+        multiply_tiles<kMostThinRows + extra.value, Form(form.value - 1)>(pass, count, progress);
+      });
+    });
+  }
+}
+
+void multiply_thin(const Strip& strip, Scratch scratch) {
+  const Index rows = strip.rows.size();
+  with_form(strip.packed.form(), [&](auto form) {
+    with_constant<kMostThinRows>(rows, [&](auto height) {
+      thin_tile<Form(form.value - 1), height.value>(strip, scratch.floats);
+    });
+  });
+  strip.finish(strip.rows, strip.outs, {scratch.floats, panels_abreast(rows) * kPanelWidth});
+}
+
+}  // namespace torchplan::TORCHPLAN_ISA
