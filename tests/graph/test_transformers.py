@@ -1,0 +1,221 @@
+"""Transformers as programs: what stays outside them, other lengths, and caches."""
+
+import copy
+import gc
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from fusing import assert_like_stock, captured, graphs, instructions
+from support import Call, assert_close
+from torch import nn
+
+import torchplan
+from torchplan.capture import dynamo
+from torchplan.runtime.choosing import Choosing
+
+_SMALL = {"vocab_size": 50, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
+_TOKENS = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
+
+
+def bert(**options):
+    config = transformers.BertConfig(**_SMALL, intermediate_size=80, **options)
+    return transformers.BertModel(config, add_pooling_layer=False)
+
+
+def llama(**options):
+    sizes = {"intermediate_size": 80, "num_key_value_heads": 2, "initializer_range": 0.2}
+    config = transformers.LlamaConfig(**_SMALL, **_TOKENS, **sizes, **options)
+    return transformers.LlamaForCausalLM(config)
+
+
+def gpt2(**options):
+    config = transformers.GPT2Config(**_SMALL, **_TOKENS, initializer_range=0.2, **options)
+    return transformers.GPT2LMHeadModel(config)
+
+
+def tokens(batch, length):
+    """The first sequence of several is padded, on the left."""
+    ids = torch.randint(2, 50, (batch, length))
+    mask = torch.ones_like(ids)
+    mask[0, : length // 3 * (batch > 1)] = 0
+    return {"input_ids": ids, "attention_mask": mask}
+
+
+@pytest.fixture
+def made():
+    """Counts captures and lowerings."""
+    with (
+        mock.patch.object(dynamo, "trace", wraps=dynamo.trace) as traces,
+        mock.patch.object(
+            Choosing, "lower", autospec=True, side_effect=Choosing.lower
+        ) as lowerings,
+    ):
+        yield lambda: (traces.call_count, lowerings.call_count)
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+@torch.no_grad()
+def test_an_encoder_is_one_program_for_every_batch_and_length(attention, made):
+    model, stock = captured(bert(attn_implementation=attention))
+    # The first sizes equal the number of heads and their depth, which must not matter.
+    for batch, length in [(6, 8), (2, 2), (3, 6), (8, 48), (5, 80), (2, 301), (7, 7)]:
+        batch = tokens(batch, length)
+        assert_close(model(**batch)[0], stock(**batch)[0])
+    assert made() == (1, 1)
+    names = instructions(lambda: model(**batch))
+    block = ["linear+linear+linear", "scaled_dot_product_attention", "linear", "layer_norm"]
+    assert names[-14:] == [*block, "linear", "linear", "layer_norm"] * 2
+
+
+@pytest.mark.parametrize("make", [llama, gpt2])
+@pytest.mark.parametrize("batch, beams", [(1, 1), (2, 3)])
+def test_generation_is_a_program_for_the_prompt_and_one_for_the_steps(make, batch, beams, made):
+    model, stock = captured(make())
+    options = {"do_sample": False, "num_beams": beams, "output_logits": True}
+    for length, count in [(5, 4), (9, 70)]:
+        prompt = tokens(batch, length) | options | {"return_dict_in_generate": True}
+        actual, expected = (it.generate(**prompt, max_new_tokens=count) for it in (model, stock))
+        assert actual.sequences.equal(expected.sequences)
+        assert_close(torch.stack(actual.logits), torch.stack(expected.logits))
+    assert made() == (2, 2)
+
+
+@torch.no_grad()
+def test_a_decoder_block_is_nine_instructions_and_two_small_copies():
+    model, _ = captured(llama())
+    cache = model(**tokens(1, 4)).past_key_values
+    names = instructions(lambda: model(torch.tensor([[3]]), past_key_values=cache))
+    attention = ["linear+linear+linear", "rotate", "rotate", "copy", "copy"]
+    rest = ["scaled_dot_product_attention", "linear", "rms_norm", "linear+linear", "linear"]
+    assert names[-13:-2] == ["rms_norm", *attention, *rest]
+
+
+class TestCaches:
+    @pytest.fixture(autouse=True)
+    def no_gradients(self):
+        with torch.no_grad():
+            yield
+
+    @pytest.fixture(scope="class")
+    def models(self):
+        return captured(llama())
+
+    def start(self, models):
+        prompt = tokens(2, 5)["input_ids"]
+        caches = [it(prompt).past_key_values for it in models]
+        self.step(models, caches)
+        return caches
+
+    def step(self, models, caches):
+        ids = torch.randint(50, (2, 1))
+        logits = (
+            it(ids, past_key_values=own).logits for it, own in zip(models, caches, strict=True)
+        )
+        assert_close(*logits)
+        assert_close(*([(it.keys, it.values) for it in cache.layers] for cache in caches))
+
+    def test_they_grow_in_place(self, models):
+        caches, addresses = self.start(models), []
+        for _ in range(100):
+            self.step(models, caches)
+            addresses.append(caches[0].layers[1].values.data_ptr())
+        assert sum(map(int.__ne__, addresses, addresses[1:])) == 1
+
+    def test_they_can_be_cropped_reordered_and_copied(self, models):
+        caches = self.start(models)
+        for change in (
+            lambda it: it.crop(-2),
+            lambda it: it.reorder_cache(torch.tensor([1, 0])),
+            copy.deepcopy,
+        ):
+            caches = [change(it) or it for it in caches]
+            self.step(models, caches)
+            self.step(models, caches)
+
+    @pytest.mark.parametrize("keep", [lambda it: it, lambda it: it[1], torch.Tensor.numpy])
+    def test_one_that_is_kept_shares_nothing_with_the_next(self, models, keep):
+        caches = self.start(models)
+        kept = keep(caches[0].layers[0].keys)
+        self.step(models, caches)
+        kept *= 0
+        self.step(models, caches)
+
+    def test_two_continuations_of_one_prefix(self, models):
+        caches = self.start(models)
+        forks = [*map(copy.copy, caches)]
+        for fork in forks:
+            fork.layers = [*map(copy.copy, fork.layers)]
+        for _ in range(2):
+            self.step(models, caches)
+            self.step(models, forks)
+
+
+def _weight(*shape):
+    return nn.Parameter(torch.randn(shape) / 4)
+
+
+def _adapted(self, x):
+    return self.base(x) + self.up(self.down(x)) * 0.5
+
+
+_PRODUCTS = {
+    "addmm": lambda: Call(
+        lambda self, x: torch.addmm(self.b, x.flatten(0, 1), self.w),
+        w=_weight(12, 20),
+        b=_weight(20),
+    ),
+    "@": lambda: Call(lambda self, x: x @ self.w, w=_weight(12, 20)),
+    "@ of a transpose": lambda: Call(lambda self, x: x @ self.w.T, w=_weight(20, 12)),
+    "einsum": lambda: Call(
+        lambda self, x: torch.einsum("bti,oi->bto", x, self.w), w=_weight(20, 12)
+    ),
+    "a slice": lambda: Call(lambda self, x: F.linear(x, self.w[8:]), w=_weight(20, 12)),
+    "weight_norm": lambda: nn.utils.parametrizations.weight_norm(nn.Linear(12, 20)),
+    "conv1d": lambda: Call(lambda self, x: self.conv(x.mT).mT, conv=nn.Conv1d(12, 20, 1)),
+    "lora": lambda: Call(
+        _adapted, base=nn.Linear(12, 20), down=nn.Linear(12, 2), up=nn.Linear(2, 20)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", _PRODUCTS)
+def test_every_spelling_of_a_product_joins_the_program_and_follows_its_weight(name):
+    model, stock = captured(nn.Sequential(nn.Linear(12, 12), _PRODUCTS[name](), nn.ReLU()))
+    torchplan.pin(model, "*", "direct", op="conv1d")
+    x = torch.randn(3, 7, 12)
+    assert_like_stock(model, stock, x)
+    (graph,) = graphs(model, x).values()
+    assert (graph["native_calls"], graph["torch_calls"]) == (1, [])
+    for ours, theirs in zip(model[1].parameters(), stock[1].parameters(), strict=True):
+        for weight in (ours, theirs):
+            weight.data.mul_(-2).add_(0.25)
+        assert_like_stock(model, stock, torch.randn(2, 9, 12))
+
+
+@pytest.mark.parametrize("name", ["addmm", "@", "@ of a transpose", "einsum"])
+def test_such_a_product_is_planned_in_training_too(name):
+    stock = _PRODUCTS[name]()
+    model, x = copy.deepcopy(stock), torch.randn(3, 7, 12, requires_grad=True)
+    torchplan.pin(model, "*", "gemm.rows")
+    rows = torchplan.explain(model, x).to_dict()["rows"]
+    assert {(it["op"], it["ran"]) for it in rows} == {("linear", "gemm.rows")} and len(rows) == 3
+    results = (torch.autograd.grad(it(x).square().sum(), [x, it.w]) for it in (model, stock))
+    assert_close(*results)
+
+
+@torch.no_grad()
+def test_a_thousand_shapes_leave_nothing_behind(made):
+    model, _ = captured(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)))
+
+    def objects_after(lengths):
+        for length in lengths:
+            model(torch.zeros(2 + length % 3, length, 8))
+        gc.collect()
+        return len(gc.get_objects())
+
+    before = objects_after(range(2, 200))
+    assert objects_after(range(200, 1200)) < before + 200
+    assert made() == (1, 1)
