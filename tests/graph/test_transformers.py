@@ -87,10 +87,15 @@ def test_generation_is_a_program_for_the_prompt_and_one_for_the_steps(make, batc
 def test_a_decoder_block_is_nine_instructions_and_two_small_copies():
     model, _ = captured(llama())
     cache = model(**tokens(1, 4)).past_key_values
-    names = instructions(lambda: model(torch.tensor([[3]]), past_key_values=cache))
+    names = instructions(lambda: model(torch.tensor([[3]]), cache=cache))
     attention = ["linear+linear+linear", "rotate", "rotate", "copy", "copy"]
     rest = ["scaled_dot_product_attention", "linear", "rms_norm", "linear+linear", "linear"]
     assert names[-13:-2] == ["rms_norm", *attention, *rest]
+
+
+@pytest.fixture(scope="module")
+def models():
+    return captured(llama())
 
 
 class TestCaches:
@@ -98,10 +103,6 @@ class TestCaches:
     def no_gradients(self):
         with torch.no_grad():
             yield
-
-    @pytest.fixture(scope="class")
-    def models(self):
-        return captured(llama())
 
     def start(self, models):
         prompt = tokens(2, 5)["input_ids"]
@@ -112,7 +113,7 @@ class TestCaches:
     def step(self, models, caches):
         ids = torch.randint(50, (2, 1))
         logits = (
-            it(ids, past_key_values=own).logits for it, own in zip(models, caches, strict=True)
+            it(ids, cache=own).logits for it, own in zip(models, caches, strict=True)
         )
         assert_close(*logits)
         assert_close(*([(it.keys, it.values) for it in cache.layers] for cache in caches))

@@ -169,34 +169,36 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _expecting_other_lengths(arguments: list[Any]) -> Iterator[None]:
-    """Batches and lengths are symbols from the first capture on, unless the call has an image.
-
-    Dynamo is told that it has seen each argument before, with other sizes.
-    """
+    """Batches and lengths are symbols from the first capture on, unless the call has an image."""
     from torch._dynamo.variables import builder
 
-    record = builder.record_automatic_dynamic
+    decide = builder._automatic_dynamic
 
-    def seen_twice(tracer: Any, name: str, tensor: Tensor) -> Any:
-        given = name.startswith(("L['args']", "L['kwargs']"))
-        if given and tensor.layout is torch.strided and 0 not in tensor.shape:
-            record(tracer, name, _at_other_sizes(tensor))
-        return record(tracer, name, tensor)
+    def with_symbols(tensor: Tensor, tracer: Any, source: Any, *rest: Any, **more: Any) -> Any:
+        context = decide(tensor, tracer, source, *rest, **more)
+        if source.name.startswith(("L['args']", "L['kwargs']")) and tensor.numel():
+            _make_symbols(tensor, context.dynamic_sizes, context.dynamic_strides)
+        return context
 
     tensors = (it for it in arguments if isinstance(it, Tensor))
     images = any(it.dim() > 3 and it.is_floating_point() for it in tensors)
-    with mock.patch.object(builder, "record_automatic_dynamic", record if images else seen_twice):
+    with mock.patch.object(builder, "_automatic_dynamic", decide if images else with_symbols):
         yield
 
 
-def _at_other_sizes(tensor: Tensor) -> Tensor:
-    """Four axes are a cache's, which has room to grow."""
-    varying = (0, 2) if tensor.dim() == 4 else (0, 1)
-    shape = [size + (at in varying and size > 1) for at, size in enumerate(tensor.shape)]
-    if tensor.dim() != 4:
-        return torch.empty(shape, device="meta")
-    room = tensor.stride(1) + shape[2] + 2
-    return torch.empty(*shape[:2], room, shape[3], device="meta")[:, :, : tensor.shape[2] + 1]
+def _make_symbols(tensor: Tensor, sizes: list[Any], strides: list[Any]) -> None:
+    """Tokens are often slices. Four axes are a cache's, which may have room to grow, and which
+    shares its symbols with those of the other layers."""
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    if tensor.dim() == 4 and tensor.is_floating_point():
+        sizes[0], sizes[2] = DimDynamic.DYNAMIC, DimDynamic.DUCK
+        strides[:2] = [DimDynamic.DUCK] * 2
+        return
+    for axis in range(tensor.dim())[: 2 if tensor.is_floating_point() else None]:
+        sizes[axis] = DimDynamic.DYNAMIC
+    if tensor.dim() == 2 and not tensor.is_floating_point():
+        strides[0] = DimDynamic.DYNAMIC
 
 
 def _settings(config: Any) -> dict[str, Any]:

@@ -400,6 +400,8 @@ def _attribute(input: Value, name: str) -> Op | None:
 
 
 _READERS[getattr] = _attribute
+for _name, _operator in (("T", torch.ops.aten.numpy_T), ("mT", torch.ops.aten.mT)):
+    _READERS[_operator] = _READERS[_operator.default] = functools.partial(_attribute, name=_name)
 
 
 @_reads("getitem", any_sizes=True)
