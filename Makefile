@@ -66,6 +66,7 @@ format: $(VENV)/.extra-lint
 
 bench: $(VENV)/.built $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/models.py
+	$(BIN)/python benchmarks/language.py
 
 SITE = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 

@@ -35,6 +35,20 @@ def interleaved(
     return {name: statistics.median(times) for name, times in samples.items()}
 
 
+def each_once(
+    contenders: Mapping[str, Sequence[Callable[[], object]]], rounds: int
+) -> dict[str, list[tuple[float, object]]]:
+    """The seconds and the result of every call. In each round each makes its next few calls."""
+    done: dict[str, list[tuple[float, object]]] = {name: [] for name in contenders}
+    for turn in range(1, rounds + 1):
+        for name, calls in list(contenders.items())[:: 1 if turn % 2 else -1]:
+            for call in calls[len(done[name]) : len(calls) * turn // rounds]:
+                start = time.perf_counter()
+                result = call()
+                done[name].append((time.perf_counter() - start, result))
+    return done
+
+
 def in_turn(contenders: Mapping[str, Callable[[], object]], turns: int) -> dict[str, float]:
     """For small differences. Each one's seconds are the first's, times their median ratio."""
     samples: dict[str, list[float]] = {name: [] for name in contenders}

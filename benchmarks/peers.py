@@ -5,8 +5,9 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from types import ModuleType
 
 import numpy
 import torch
@@ -39,39 +40,56 @@ def frozen_compile(model: nn.Module, x: Tensor) -> Runner:
     return eager(torch.compile(model), x)
 
 
-def _onnx(model: nn.Module, x: Tensor) -> bytes:
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+def export_onnx(model: nn.Module, inputs: Mapping[str, Tensor], path: Path) -> None:
+    """For these sizes alone, which leaves the most for a runtime to fold."""
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        path = Path(folder) / "model.onnx"
-        torch.onnx.export(model, (x,), path, input_names=["x"], dynamo=False)
+        torch.onnx.export(model, (*inputs.values(),), path, input_names=[*inputs], dynamo=False)
+
+
+def _onnx(model: nn.Module, x: Tensor) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        export_onnx(model, {"x": x}, path := Path(folder) / "model.onnx")
         return path.read_bytes()
 
 
-def onnx_runtime(model: nn.Module, x: Tensor) -> Runner:
+def on_onnx_runtime(source: bytes | Path, inputs: Mapping[str, Tensor]) -> Runner:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    session = onnxruntime.InferenceSession(_onnx(model, x), options, ["CPUExecutionProvider"])
-    feed = {"x": x.numpy()}
+    session = onnxruntime.InferenceSession(source, options, ["CPUExecutionProvider"])
+    feed = {each.name: inputs[each.name].numpy() for each in session.get_inputs()}
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(model: nn.Module, x: Tensor) -> Runner:
+def onnx_runtime(model: nn.Module, x: Tensor) -> Runner:
+    return on_onnx_runtime(_onnx(model, x), {"x": x})
+
+
+def import_openvino() -> ModuleType:
     sys.modules["openvino_telemetry"] = None  # without it, OpenVINO reports nothing
     import openvino
 
-    core = openvino.Core()
+    return openvino
+
+
+def on_openvino(source: bytes | Path, inputs: Mapping[str, Tensor]) -> Runner:
+    core = import_openvino().Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_PRECISION_HINT": "f32",
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others
     }
-    compiled = core.compile_model(core.read_model(_onnx(model, x)), "CPU", settings)
-    request, array = compiled.create_infer_request(), x.numpy()
-    return lambda: request.infer([array], share_inputs=True, share_outputs=True)[0]
+    compiled = core.compile_model(core.read_model(source), "CPU", settings)
+    request, arrays = compiled.create_infer_request(), [x.numpy() for x in inputs.values()]
+    return lambda: request.infer(arrays, share_inputs=True, share_outputs=True)[0]
+
+
+def openvino(model: nn.Module, x: Tensor) -> Runner:
+    return on_openvino(_onnx(model, x), {"x": x})
 
 
 def _convert_with_pnnx(model: nn.Module, x: Tensor, folder: Path) -> tuple[str, str]:

@@ -1,0 +1,68 @@
+"""CTranslate2 in float32, which gives the ids of the tokens that it generates."""
+
+import functools
+import multiprocessing
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+from language_peers import converted
+from peers import Runner
+
+
+@functools.cache
+def _loaded(kind: str, folder: Path, threads: int) -> Any:
+    import ctranslate2
+
+    load = ctranslate2.Generator if kind == "text" else ctranslate2.models.Whisper
+    return load(str(folder), "cpu", compute_type="float32", intra_threads=threads)
+
+
+def _continue(folder: Path, threads: int, prompt: list[str], count: int, beams: int) -> list[int]:
+    (result,) = _loaded("text", folder, threads).generate_batch(
+        [prompt],
+        beam_size=beams,
+        min_length=count,
+        max_length=count,
+        include_prompt_in_result=False,  # so that the prompt goes through in one pass
+    )
+    return result.sequences_ids[0]
+
+
+def _transcribe(
+    folder: Path, threads: int, features: numpy.ndarray, prompt: list[int], count: int, end: int
+) -> list[int]:
+    import ctranslate2
+
+    (result,) = _loaded("speech", folder, threads).generate(
+        ctranslate2.StorageView.from_array(features),
+        [prompt],
+        beam_size=1,
+        max_length=2 * count,  # it generates up to half of this
+        suppress_tokens=[-1, end],  # -1 stands for the model's own list
+    )
+    return result.sequences_ids[0]
+
+
+def _in_worker(call: Callable[..., list[int]], name: str, folder: Path, *arguments: Any) -> Runner:
+    def convert(into: Path) -> None:
+        from ctranslate2.converters import TransformersConverter
+
+        TransformersConverter(name).convert(str(into), quantization="float32", force=True)
+
+    arguments = (converted(folder, convert), torch.get_num_threads(), *arguments)
+    worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    return lambda: worker.submit(call, *arguments).result()
+
+
+def continuing(name: str, prompt: list[str], count: int, beams: int, folder: Path) -> Runner:
+    return _in_worker(_continue, name, folder, prompt, count, beams)
+
+
+def transcribing(
+    name: str, features: numpy.ndarray, prompt: list[int], count: int, end: int, folder: Path
+) -> Runner:
+    return _in_worker(_transcribe, name, folder, features, prompt, count, end)
