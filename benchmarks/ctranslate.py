@@ -1,4 +1,7 @@
-"""CTranslate2 in float32, which gives the ids of the tokens that it generates."""
+"""CTranslate2 in float32, which gives the ids of the tokens that it generates.
+
+It runs in a process of its own. In one with torch, either of them was up to 17% slower.
+"""
 
 import functools
 import multiprocessing
