@@ -25,7 +25,7 @@ ORDER = """
     candidate machine
     native
     accuracy rules
-    problem
+    problem grouping
     units text trees
     errors importing
 """

@@ -1,10 +1,12 @@
 """Plan: the decision for a whole model."""
 
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 from torchplan.choice import EVERY_OP, PlanData
 from torchplan.errors import UsageError
+from torchplan.grouping import Names, Traits, counted, grouped, spanned
 from torchplan.outcome import Outcome
 from torchplan.placement.shares import Split
 from torchplan.store import plan_file
@@ -48,27 +50,7 @@ class Plan:
 
     def __str__(self) -> str:
         data = self._data
-        rows = [("layer", "problem", "candidate")]
-        for name, layer in data.layers.items():
-            label = layer_label(name)
-            for pin in layer.pins:
-                rows.append((label, f"pin {pin.op or ''} {pin.direction or ''}", pin.candidate))
-            for op, rules in layer.rules.items():
-                rows.append((label, f"require {'' if op == EVERY_OP else op} {rules}", ""))
-            for problem, choice in layer.choices.items():
-                rows.append(
-                    (
-                        label,
-                        str(problem),
-                        " ".join(
-                            [
-                                choice.candidate,
-                                *(f"+{name}" for name in choice.fuse),
-                                "~" * choice.hold,
-                            ]
-                        ),
-                    )
-                )
+        rows = [("layer", "problem", "candidate"), *_rows(data)]
         overall = f", {data.settings.rules}" if str(data.settings.rules) else ""
         lines = [
             f"Plan for {layer_label(data.model)}: on_miss={data.settings.on_miss}{overall}",
@@ -80,6 +62,29 @@ class Plan:
         if data.placement:
             lines.append(str(data.placement))
         return "\n".join(lines + [str(each) for each in (self.outcome, self.split) if each])
+
+
+def _entries(data: PlanData) -> Iterator[tuple[Traits, str]]:
+    """Each pin, rule and choice, with its candidate."""
+    for name, layer in data.layers.items():
+        for pin in layer.pins:  # their order counts, so layers share all their lines or none
+            what = f"pin {pin.op or ''} {pin.direction or ''}"
+            yield Traits(name, (pin, layer.pins), what), pin.candidate
+        for op, rules in layer.rules.items():
+            what = f"require {'' if op == EVERY_OP else op} {rules}"
+            yield Traits(name, what, what), ""
+        for problem, choice in layer.choices.items():
+            words = [choice.candidate, *(f"+{each}" for each in choice.fuse), "~" * choice.hold]
+            yield Traits(name, (problem.sizeless(), choice), str(problem)), " ".join(words)
+
+
+def _rows(data: PlanData) -> Iterator[tuple[str, str, str]]:
+    """Equal layers share one, and so do the sizes for which a layer has the same choice."""
+    names = Names(data.layers)
+    for group in grouped(_entries(data), lambda entry: entry[0]):
+        layers, sizes = [it.layer for it, _ in group], [it.sizes for it, _ in group]
+        what = ", ".join(filter(None, [spanned(sizes).rstrip(), counted(layers, sizes)]))
+        yield names.label(layers), what, group[0][1]
 
 
 def data_of(plan: Plan) -> PlanData:

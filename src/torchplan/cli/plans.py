@@ -29,13 +29,14 @@ def show(file: str, as_json: bool) -> None:
 def diff(files: tuple[str, str], exit_code: bool, as_json: bool) -> None:
     """List what differs between two plan files."""
     from torchplan.plan import data_of
-    from torchplan.store.plan_diff import differences
+    from torchplan.store.plan_diff import differences, lines
 
-    changes = differences(*(data_of(torchplan.Plan.load(file)) for file in files))
+    old, new = (data_of(torchplan.Plan.load(file)) for file in files)
+    changes = differences(old, new)
     if as_json:
-        click.echo(json.dumps([change._asdict() for change in changes], indent=2))
+        click.echo(json.dumps([change.to_dict() for change in changes], indent=2))
     else:
-        click.echo("\n".join(map(printable, map(str, changes))) or "The plans are the same.")
+        click.echo("\n".join(map(printable, lines(old, new))) or "The plans are the same.")
     raise SystemExit(int(exit_code and bool(changes)))
 
 

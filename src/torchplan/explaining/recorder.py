@@ -211,6 +211,7 @@ def _row(layer: Layer, problem: Problem, ran: str, backend: str, **more: Any) ->
         direction=problem.direction,
         shape=problem.input,
         problem=problem.describe(),
+        sizeless=problem.sizeless(),
         ran=ran,
         backend=backend,
         **more,

@@ -2,6 +2,7 @@
 
 from html import escape
 
+from torchplan.grouping import Names
 from torchplan.report import table
 from torchplan.report.rows import Findings
 from torchplan.text import layer_label
@@ -22,22 +23,24 @@ def _unfolding(summary: str, lines: list[str]) -> str:
     )
 
 
-def _group(group: table.Group) -> str:
-    row, names = group[0], [layer_label(each.layer) for each in group]
+def _group(group: table.Group, names: Names) -> str:
+    row, layers = table.costliest(group), list(dict.fromkeys(each.layer for each in group))
     story = [f"{trial.name}: {table.verdict(trial)}" for trial in row.candidates]
+    if any(each.problem != row.problem for each in group):
+        story.insert(0, f"At {row.problem}:")
     cells = [
         f"{sum(each.share or 0 for each in group):.1%}",
         format_seconds(sum(each.total for each in group)),
-        _unfolding(names[0] + f" and {len(names) - 1} more" * (len(names) > 1), names[1:]),
-        escape(f"{row.op} {row.direction} {row.problem} {row.note}".strip()),
+        _unfolding(names.label(layers), [*map(layer_label, layers)] if layers[1:] else []),
+        escape(table.call_of(group)),
         _unfolding(table.what_ran(row), story + (row.kernels or [])),
-        table.gain(row),
+        table.gain(group),
     ]
     return _line("td", cells)
 
 
-def render(findings: Findings) -> str:
+def render(findings: Findings, names: Names) -> str:
     caption = escape(f"{table.heading(findings)} ({findings.machine})")
-    body = "".join(map(_group, table.grouped(findings.rows)))
+    body = "".join(_group(group, names) for group in table.grouped(findings.rows))
     notes = "".join(f"<p>{escape(note)}</p>" for note in table.footnotes(findings))
     return f"<table><caption>{caption}</caption>{_line('th', [*_COLUMNS])}{body}</table>{notes}"

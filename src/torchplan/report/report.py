@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 
 from torchplan.errors import UsageError, suggest
+from torchplan.grouping import Names
 from torchplan.report import notebook, page, table
 from torchplan.report.rows import Findings
 from torchplan.store import files
@@ -16,16 +17,24 @@ from torchplan.store import files
 class Report:
     """`str(report)` is the table, and `to_dict()` has all the data."""
 
-    def __init__(self, findings: Findings, stories: bool = False) -> None:
-        self._findings, self._stories = findings, stories
+    def __init__(self, findings: Findings, whole: "Report | None" = None) -> None:
+        """`whole` is the report that this one is a part of."""
+        self._findings, self._stories = findings, whole is not None
+        self._names: Names = whole._names if whole else Names(row.layer for row in findings.rows)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain data that JSON can hold. docs/reference.md lists the fields."""
-        return msgspec.json.decode(msgspec.json.encode(self._findings))
+        data = msgspec.json.decode(msgspec.json.encode(self._findings))
+        for row in data["rows"]:
+            del row["sizeless"]
+        return data
 
     def table(self, all_rows: bool = False) -> str:
-        """Equal layers share a row, and the costly come first. `all_rows` keeps the cheap ones."""
-        return table.render(self._findings, all_rows or self._stories, self._stories)
+        """Equal layers share a row, and so do a layer's sizes. The costly come first.
+
+        `all_rows` keeps the cheap ones, and gives each size its own row.
+        """
+        return table.render(self._findings, self._names, all_rows, self._stories)
 
     def layer(self, name: str) -> "Report":
         """The whole story of one layer and its descendants, or of those that match a glob."""
@@ -46,7 +55,7 @@ class Report:
         changes = {"rows": rows, "fallbacks": fallbacks, "nondeterministic": uncovered}
         changes["graphs"] = [each for each in findings.graphs if wanted(each.layer)]
         changes["draws"] = [each for each in findings.draws if wanted(each.layer)]
-        return Report(msgspec.structs.replace(findings, **changes), stories=True)
+        return Report(msgspec.structs.replace(findings, **changes), whole=self)
 
     def save_html(self, path: str | os.PathLike[str]) -> None:
         """Writes one page that needs nothing else: times, memory, devices and candidates."""
@@ -62,4 +71,4 @@ class Report:
     __repr__ = __str__
 
     def _repr_html_(self) -> str:
-        return notebook.render(self._findings)
+        return notebook.render(self._findings, self._names)

@@ -3,6 +3,7 @@
 import msgspec
 
 from torchplan.choice import Placement
+from torchplan.problem import Problem
 from torchplan.timing import Trial
 
 
@@ -15,6 +16,7 @@ class Row(msgspec.Struct, kw_only=True):
     direction: str
     shape: tuple[int, ...] | None  # of the input
     problem: str  # in a few words
+    sizeless: Problem | None = None  # tells which rows differ only in size; not in the JSON
     ran: str
     backend: str  # what did the work, which says more than `ran` if that is stock PyTorch
     device: str = ""

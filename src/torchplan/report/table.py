@@ -1,9 +1,11 @@
-"""A report as text, 80 columns wide."""
+"""A report as text, 80 columns wide unless a name needs more."""
 
 import textwrap
 from collections.abc import Iterator
 
+from torchplan import grouping
 from torchplan.candidate import STOCK
+from torchplan.grouping import Names, Traits
 from torchplan.report.rows import Findings, Row
 from torchplan.text import layer_label, printable, shorten
 from torchplan.timing import Trial
@@ -14,26 +16,39 @@ _MOST_GROUPS = 30
 _FEW_GROUPS = 4  # up to which each gets its whole story
 _INDENT = " " * 17
 _UNDER_NAME = " " * 28
+_NAME_AND_RAN = 56  # columns between the time and the gain
+_MOST_FOR_RAN = 26
 
 Group = list[Row]
 
 
-def grouped(rows: list[Row]) -> list[Group]:
-    """Equal layers together, the costly first."""
-    groups: dict[tuple[object, ...], Group] = {}
-    for row in rows:
-        key = (
-            row.op,
-            row.direction,
-            row.problem,
-            row.ran,
-            row.backend,
-            row.pin,
-            row.fused,
-            row.note,
-        )
-        groups.setdefault(key, []).append(row)
-    return sorted(groups.values(), key=lambda group: -sum(row.total for row in group))
+def grouped(rows: list[Row], each_size: bool = False) -> list[Group]:
+    """Equal layers and sizes together, the costly first."""
+
+    def traits(row: Row) -> Traits:
+        call = (row.op, row.direction, row.sizeless, row.problem * each_size)
+        choice = (row.ran, row.backend, row.pin, row.fused, row.note)
+        return Traits(row.layer, (call, choice), row.problem)
+
+    return sorted(grouping.grouped(rows, traits), key=lambda it: -sum(row.total for row in it))
+
+
+def costliest(group: Group) -> Row:
+    return max(group, key=lambda row: row.total)
+
+
+def call_of(group: Group) -> str:
+    """With the range of its sizes, and how many layers, sizes and calls there are."""
+    row, sizes = group[0], [each.problem for each in group]
+    calls = sum(each.calls for each in group)
+    facts = [
+        " + ".join([f"{row.op} {row.direction} {grouping.spanned(sizes)}".rstrip(), *row.fused]),
+        grouping.counted((each.layer for each in group), sizes),
+        f"{calls} calls" if calls > len(group) else "",
+        f"pinned to {row.pin}" if row.pin else "",
+        row.note,
+    ]
+    return ", ".join(filter(None, facts))
 
 
 def what_ran(row: Row) -> str:
@@ -47,8 +62,11 @@ def gain_of(row: Row) -> float | None:
     return stock / own if stock and own and row.ran != STOCK else None
 
 
-def gain(row: Row) -> str:
-    return f"{ratio:.1f}x" if (ratio := gain_of(row)) else ""
+def gain(group: Group) -> str:
+    """Of the rows that a race has timed, each weighted by its time."""
+    known = [(ratio, row.total or 1e-12) for row in group if (ratio := gain_of(row))]
+    total = sum(seconds for _, seconds in known)
+    return f"{sum(ratio * seconds for ratio, seconds in known) / total:.1f}x" if known else ""
 
 
 def verdict(trial: Trial) -> str:
@@ -70,30 +88,33 @@ def _wrapped(text: str, first: str = "", rest: str = "  ") -> list[str]:
     )
 
 
-def _summary(group: Group) -> Iterator[str]:
-    row, total = group[0], sum(row.total for row in group)
-    timed = row.seconds is not None
-    share = f"{sum(each.share or 0 for each in group):.1%}" if timed else "-"
-    more = f" and {len(group) - 1} more" if len(group) > 1 else ""
-    name = shorten(layer_label(row.layer), 29 - len(more)) + more
-    seconds = format_seconds(total) if timed else "-"
-    ran = shorten(printable(what_ran(row)), 26)
-    yield f"{share:>6} {seconds:>8}  {name:<29} {ran:<26} {gain(row):>6}".rstrip()
-    calls = sum(each.calls for each in group)
-    facts = [
-        " + ".join([f"{row.op} {row.direction} {row.problem}".rstrip(), *row.fused]),
-        f"{calls} calls" if calls > len(group) else "",
-        f"pinned to {row.pin}" if row.pin else "",
-        row.note,
-    ]
-    yield from _wrapped(", ".join(filter(None, facts)), _INDENT, _INDENT + "  ")
-    for kernel in row.kernels or ():
+def _line(share: str, time: str, name: str, ran: str, gain: str, width: int) -> Iterator[str]:
+    """`width` is for the name. Names are whole, to be copied into a pin, so this may be two."""
+    start, middle = f"{share:>6} {time:>8}  ", f"{name:<{width}} {ran}"
+    if len(middle) > _NAME_AND_RAN:
+        middle = f"{name} {ran}"
+    if len(middle) > _NAME_AND_RAN:
+        yield start + name
+        start, middle = _INDENT, " " * min(width + 1, _NAME_AND_RAN - len(ran)) + ran
+    yield f"{start}{middle:<{_NAME_AND_RAN}} {gain:>6}".rstrip()
+
+
+def _summary(group: Group, names: Names, width: int) -> Iterator[str]:
+    timed = any(row.seconds is not None for row in group)
+    share = f"{sum(row.share or 0 for row in group):.1%}" if timed else "-"
+    seconds = format_seconds(sum(row.total for row in group)) if timed else "-"
+    name = names.label(row.layer for row in group)
+    yield from _line(share, seconds, name, printable(what_ran(group[0])), gain(group), width)
+    yield from _wrapped(call_of(group), _INDENT, _INDENT + "  ")
+    for kernel in dict.fromkeys(kernel for row in group for kernel in row.kernels or ()):
         yield from _wrapped(kernel, f"{_INDENT}> ", _INDENT + "    ")
 
 
-def _story(row: Row) -> Iterator[str]:
+def _story(group: Group) -> Iterator[str]:
     """Every candidate, with the variants that fare alike on one line."""
-    lines = []
+    row, lines = costliest(group), []
+    if any(each.problem != row.problem for each in group):
+        yield from _wrapped(f"At {row.problem}:", "     ", "       ")
     for trial in sorted(
         row.candidates, key=lambda t: (t.status != "ok", t.seconds or float("inf"))
     ):
@@ -111,14 +132,16 @@ def _story(row: Row) -> Iterator[str]:
         yield "     The result stays channels_last for the layers that follow."
 
 
-def _rows(rows: list[Row], everything: bool, stories: bool) -> Iterator[str]:
-    groups = grouped(rows)
-    shown = groups if everything else groups[:_MOST_GROUPS]
-    yield f"{'share':>6} {'time':>8}  {'layer':<29} {'ran':<26} {'gain':>6}"
+def _rows(rows: list[Row], names: Names, everything: bool, stories: bool) -> Iterator[str]:
+    groups = grouped(rows, each_size=everything)
+    shown = groups if everything or stories else groups[:_MOST_GROUPS]
+    longest = max(len(what_ran(group[0])) for group in shown)
+    width = _NAME_AND_RAN - 1 - min(longest, _MOST_FOR_RAN)
+    yield from _line("share", "time", "layer", "ran", "gain", width)
     for group in shown:
-        yield from _summary(group)
+        yield from _summary(group, names, width)
         if stories or len(groups) <= _FEW_GROUPS:
-            yield from _story(group[0])
+            yield from _story(group)
     if rest := [row for group in groups[len(shown) :] for row in group]:
         share, seconds = sum(row.share or 0 for row in rest), sum(row.total for row in rest)
         hint = f"{len(rest)} more rows (--all, or table(all_rows=True))"
@@ -189,10 +212,12 @@ def heading(findings: Findings) -> str:
     return f"{findings.model}, {passes}: {format_seconds(findings.seconds)}{outside}"
 
 
-def render(findings: Findings, everything: bool = False, stories: bool = False) -> str:
+def render(
+    findings: Findings, names: Names, everything: bool = False, stories: bool = False
+) -> str:
     lines = [*_wrapped(heading(findings)), *_wrapped(findings.machine), ""]
     if findings.rows:
-        lines += _rows(findings.rows, everything, stories)
+        lines += _rows(findings.rows, names, everything, stories)
     else:
         lines.append("No call of an operation that torchplan plans.")
     notes = [line for note in footnotes(findings) for line in _wrapped(note)]

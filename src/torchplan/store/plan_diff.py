@@ -1,13 +1,15 @@
 """What differs between two plans."""
 
 import json
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import msgspec
 
 from torchplan.choice import Choice, PlanData
+from torchplan.grouping import Names, Traits, counted, grouped, spanned
+from torchplan.problem import Problem
 from torchplan.store.plan_file import natural_order
-from torchplan.text import layer_label
 
 
 class Change(NamedTuple):
@@ -15,10 +17,10 @@ class Change(NamedTuple):
     what: str
     old: str | None
     new: str | None
+    problem: Problem | None  # if it is a choice that differs
 
-    def __str__(self) -> str:
-        where = "" if self.layer is None else f"{layer_label(self.layer)}: "
-        return f"{where}{self.what}: {self.old or '(none)'} -> {self.new or '(none)'}"
+    def to_dict(self) -> dict[str, str | None]:
+        return {"layer": self.layer, "what": self.what, "old": self.old, "new": self.new}
 
 
 def _text(value: Any) -> str:
@@ -44,10 +46,31 @@ def _facts(plan: PlanData) -> dict[tuple[str | None, str, Any], Any]:
 
 
 def differences(old: PlanData, new: PlanData) -> list[Change]:
-    sides = (_facts(old), _facts(new))
+    def text(facts: dict[Any, Any], key: Any) -> str | None:
+        return _text(facts[key]) if key in facts else None
+
+    before, after = _facts(old), _facts(new)
     changes = [
-        Change(*key[:2], *(_text(side[key]) if key in side else None for side in sides))
-        for key in sides[0] | sides[1]
-        if sides[0].get(key) != sides[1].get(key)
+        Change(key[0], key[1], text(before, key), text(after, key), key[2])
+        for key in before | after
+        if before.get(key) != after.get(key)
     ]
     return sorted(changes, key=lambda it: (it.layer is not None, natural_order(it.layer or "")))
+
+
+def _traits(change: Change) -> Traits:
+    kind = change.problem.sizeless() if change.problem else change.what
+    return Traits(
+        change.layer or "", (change.layer is None, kind, change.old, change.new), change.what
+    )
+
+
+def lines(old: PlanData, new: PlanData) -> Iterator[str]:
+    """Layers and sizes that change alike share one."""
+    names = Names([*old.layers, *new.layers])
+    for group in grouped(differences(old, new), _traits):
+        first = group[0]
+        layers, sizes = [it.layer or "" for it in group], [it.what for it in group]
+        where = "" if first.layer is None else f"{names.label(layers)}: "
+        what = ", ".join(filter(None, [spanned(sizes), counted(layers, sizes)]))
+        yield f"{where}{what}: {first.old or '(none)'} -> {first.new or '(none)'}"
