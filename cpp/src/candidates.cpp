@@ -262,7 +262,8 @@ Kernel prepare(const std::string& name, const Problem& problem, bool channels_la
   std::optional<Kernel> found;
   if (name.starts_with(kUpcast)) {
     found = upcast(name.substr(kUpcast.size()), problem, channels_last);
-  } else if (name == "gemm.adaptive" && at::elementSize(problem.dtype) == 2) {
+  } else if ((name == "gemm.adaptive" || name == "strassen.linear") &&
+             at::elementSize(problem.dtype) == 2) {
     found = upcast(name, problem, channels_last);
   } else if (!problem.is_conv() && !problem.is_linear()) {
     found = pooling(name, problem);

@@ -56,6 +56,7 @@ const ConvKernel* kernel_for(const std::string& family, const ConvShape& shape, 
   if (family == "winograd5_stem") return set.winograd5_stem;
   if (family == "strassen") return set.strassen;
   if (family == "product") return set.product;
+  if (family == "strassen_product") return set.strassen_product;
   if (family == "direct") return scatters ? set.transposed : set.direct;
   if (family == "depthwise") return scatters ? set.depthwise_transposed : set.depthwise;
   throw Error("the C++ library has no kernel '" + family + "'");

@@ -24,6 +24,7 @@ std::optional<NativeRecipe> recipe_named(const std::string& name, const Problem&
   static const std::map<std::string, NativeRecipe> recipes = [] {
     std::map<std::string, NativeRecipe> all = {
         {"gemm.adaptive", {"product", Blocking::kShared}},
+        {"strassen.linear", {"strassen_product", Blocking::kShared}},
         {"gemm.rows", {"direct", Blocking::kLarge}},
         {"gemm.columns", {"direct", Blocking::kShared}},
         {"direct.pixels", {"direct", Blocking::kLarge}},
@@ -48,8 +49,8 @@ std::optional<NativeRecipe> recipe_named(const std::string& name, const Problem&
     return all;
   }();
   const auto found = recipes.find(name);
-  if (found == recipes.end() || name.starts_with("gemm.") != problem.is_linear())
-    return std::nullopt;
+  const bool for_rows = name.starts_with("gemm.") || name == "strassen.linear";
+  if (found == recipes.end() || for_rows != problem.is_linear()) return std::nullopt;
   return found->second;
 }
 
@@ -70,7 +71,7 @@ void check_strassen(const Problem& problem) {
 void check_fit(const std::string& name, const std::string& family, const Problem& problem) {
   const ConvOptions& steps = problem.steps;
   needs_native(problem);
-  if (family != "direct" && family != "product") needs(problem.is_conv(), "a convolution");
+  if (family != "direct" && !family.ends_with("product")) needs(problem.is_conv(), "a convolution");
   if (family == "strassen") return check_strassen(problem);
   if (family.starts_with("winograd") && family.find('_') != family.npos) {
     const bool stem = family.ends_with("stem"), five = family.ends_with("five");

@@ -54,7 +54,7 @@ std::string original_name(const std::string& name) {
 bool implements(const std::string& name, const Problem& problem, bool forward) {
   const std::string family = name.substr(0, name.find('.'));
   const bool plain = !problem.steps.transposed;
-  if (name.starts_with("avx2.gemm")) return false;
+  if (name.starts_with("avx2.gemm") || name == "strassen.linear") return false;
   for (const char* each : {"avx2", "nnpack", "direct.columns", "strassen", "onednn.post_ops",
                            "winograd.five", "winograd.strided", "winograd.stem"}) {
     if (name.starts_with(each)) return forward && problem.op == "conv2d";

@@ -85,7 +85,7 @@ void multiply_plainly(const Strip& strip, Scratch scratch) {
     pass.strip = &strip, pass.outs = piece(strip.outs, panel - strip.panels.begin, kPanelWidth);
     if (packed.has(panel + 1))
       pass.next_weights = packed.at(panel + 1), pass.next_floats = packed.panel_floats();
-    if (TUNE(EXPECT, 1)) strip.expect(pass, top, pass.outs.begin);
+    strip.expect(pass, top, pass.outs.begin);
     multiply(pass);
   }
 }
@@ -95,7 +95,7 @@ void multiply_plainly(const Strip& strip, Scratch scratch) {
 Method plain_method(const ConvShape& shape) {
   const Index rows = max(rows_of(shape), 1), depth = shape.in_channels;
   if (rows <= kMostThinRows) return {1, panels_abreast(rows), kTileFloats, multiply_thin};
-  const Index block = clamp(caches().second / 2 / depth, TUNE(LEAST, 66), TUNE(MOST, 264));
+  const Index block = clamp(caches().second / 2 / depth, 66, 264);
   return {ceil_div(rows, block), 1, plain_floats(depth), multiply_plainly};
 }
 

@@ -8,10 +8,6 @@
 #include "panels.h"
 #include "pointwise.h"
 
-#ifndef TUNE
-#define TUNE(name, value) value
-#endif
-
 namespace torchplan::TORCHPLAN_ISA {
 
 constexpr Index rows_of(const ConvShape& s) { return s.batch * s.output.h * s.output.w; }
@@ -68,10 +64,7 @@ void multiply_plainly(const Strip&, Scratch);
 
 // One or two rows take several panels at once, to have enough sums and enough reads under way.
 constexpr int kMostThinRows = 2;
-#ifndef ABREAST
-#define ABREAST 8
-#endif
-constexpr int panels_abreast(Index rows) { return max(ABREAST / kTileVecs / rows, 1); }
+constexpr int panels_abreast(Index rows) { return max(8 / kTileVecs / rows, 1); }
 void multiply_thin(const Strip&, Scratch);
 
 // Some in channels of a panel, or the sum or the difference of two such.

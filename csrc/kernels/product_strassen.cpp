@@ -117,7 +117,7 @@ class Pairs {
     const ConvOperands& operands = strip_.operands;
     const Index out = strip_.outs.begin;
     const bool in_registers =
-        TUNE(REG, 1) && strip_.finishes_in_registers() && strip_.outs.size() == 2 * kPanelWidth;
+        strip_.finishes_in_registers() && strip_.outs.size() == 2 * kPanelWidth;
     for (Index group = 0; group * kTileRows < pairs_; ++group) {
       const Range rows = piece(strip_.rows, group, 2 * kTileRows);
       Index row = rows.begin;
@@ -162,7 +162,7 @@ class Pairs {
       pass.next_weights = weights_of(next, quarter, last);
       pass.next_floats = next.size() * row_floats(strip_.packed.form());
     }
-    if (last && TUNE(EXPECT, 1)) {
+    if (last) {
       strip_.expect(pass, strip_.rows.begin + quarter / 2,
                     strip_.outs.begin + quarter % 2 * kPanelWidth);
       pass.residual.stride *= 2, pass.output.stride *= 2;
@@ -205,12 +205,11 @@ void multiply_in_pairs(const Strip& strip, Scratch scratch) {
 
 // Taller blocks form the weights' sums less often. Their inputs come from the third cache anyway.
 Method strassen_method(const ConvShape& shape) {
-  constexpr Index kFewestRows = 24, kFewestChannels = 128;
+  constexpr Index kFewestRows = 48, kFewestChannels = 192;
   const Index rows = rows_of(shape), depth = shape.in_channels;
   const bool pays = rows >= kFewestRows && min(depth, shape.out_channels) >= kFewestChannels;
   if (!pays || depth % (2 * kLanes)) return plain_method(shape);
-  const Index blocks =
-      ceil_div(rows, clamp(TUNE(ROOM, 400) * 1024 / depth, 132, TUNE(SBLOCK, 264)));
+  const Index blocks = ceil_div(rows, clamp(3 * caches().second / depth, 132, 264));
   return {blocks, 2, Pairs::floats(ceil_div(rows, blocks), depth), multiply_in_pairs};
 }
 

@@ -38,8 +38,8 @@ void thin_tile(const Strip& strip, float* sums) {
   for (int p = 0; p < kPanels; ++p)
     panels[p] = strip.packed.at(min(strip.panels.begin + p, strip.panels.end - 1));
   // Near its end, each panel's prefetches go on to the one that takes its place in the next strip.
-  const Index kDistance = TUNE(DIST, 128);
-  const int mode = TUNE(MODE, 1);
+  // They gain 15% on 16-bit weights, and lose 5% on floats, which the processor fetches in time.
+  constexpr Index kDistance = 128;
   const Index floats = strip.packed.panel_floats();
   const bool more = strip.packed.has(strip.panels.end + kPanels - 1);
   const Index jump = more ? (kPanels - 1) * floats : -kDistance;
@@ -59,10 +59,11 @@ void thin_tile(const Strip& strip, float* sums) {
     }
   };
   for_each_channel(strip.depth, step, [&](Index k) __attribute__((always_inline)) {
+    if (Kind == Form::kFloat) return;
     const Index ahead = k * kRow + kDistance, at = ahead < floats ? ahead : ahead + jump;
     TORCHPLAN_UNROLL
     for (const float* panel : panels)
-      if (mode) fetch<kStride * kRow, kFirstCache>(std::uintptr_t(panel) + at * sizeof(float));
+      fetch<kStride * kRow, kFirstCache>(std::uintptr_t(panel) + at * sizeof(float));
   });
   tile.write(sums, kPanels * kPanelWidth);
 }
@@ -159,8 +160,7 @@ void multiply(const Pass& pass) {
   const Index pace = ceil_div(pass.next_floats * sizeof(float) * kStride, tiles * pass.depth);
   Progress progress = {pass.factor, 0, std::uintptr_t(pass.next_weights), pace};
   const bool is_ready = pass.factor.form == Form::kFloat && pass.factor.sign == Sign::kNone;
-  if (!is_ready && pass.rows >= TUNE(FORMING, kFewestFormingRows))
-    form_factor(pass, progress), --tiles;
+  if (!is_ready && pass.rows >= kFewestFormingRows) form_factor(pass, progress), --tiles;
   // The first tiles are one row taller than the others.
   for (Index count; tiles > 0; tiles -= count) {
     const Index left = pass.rows - progress.row, height = ceil_div(left, tiles);

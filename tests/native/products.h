@@ -92,5 +92,13 @@ double products(const KernelSet& set) {
                         [] { return any_channels() * between(1, 3); });
 }
 
+// At and around the sizes from which it pairs rows, and cuts them into blocks and chunks.
+double strassen_products(const KernelSet& set) {
+  const Index rows = one_of({1, 47, 48, 49, 50, 61, 75, 265});
+  const Index ins = rows > 50 ? one_of({192, 200, 224}) : one_of({192, 800});
+  return products_error(set, *set.strassen_product, rows, ins,
+                        [] { return one_of({9, 192, 193, 208, 220, 250}); });
+}
+
 }  // namespace
 }  // namespace torchplan

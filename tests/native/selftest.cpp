@@ -518,6 +518,7 @@ const Case kCases[] = {
     {"winograd5 stem", wide_winograd<&KernelSet::winograd5_stem, 5, 8, 2, kNhwcOnly>, 1e-4},
     {"strassen", strassen, 1e-5},
     {"products", products, 1e-5},
+    {"strassen products", strassen_products, 1e-5},
     {"direct gradient", direct_gradient, 1e-5},
     {"depthwise gradient", depthwise_gradient, 1e-5},
     {"depthwise transposed", depthwise_transposed, 1e-5},

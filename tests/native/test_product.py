@@ -132,3 +132,73 @@ def test_one_weight_that_would_change_keeps_all_in_float32(isa, form, odd, place
     weight[place] = -odd
     assert not is_narrow(weight)
     assert multiply(torch.eye(33), weight).equal(weight.T)
+
+
+def by_strassen(x, weight, *others, **options):
+    return multiply(x, weight, *others, **options, kernel="strassen_product")
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("name", ["relu", "gelu"])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(48, 192, 192), (49, 800, 250), (61, 1568, 208), (531, 224, 257)],
+)
+def test_strassen_meets_float64_on_any_threads(isa, form, name, rows, inputs, outputs):
+    x, weight = torch.randn(rows, inputs), any_weight(outputs, inputs, form)
+    bias, residual = torch.randn(outputs), torch.randn(rows, outputs)
+    step = pointwise.new_step(outputs, bias).activated(*pointwise.ACTIVATIONS[name][1:])
+    first, *others = (by_strassen(x, weight, step, residual, threads=n) for n in (1, 2, 5))
+    expected = getattr(F, name)(F.linear(x.double(), weight.double(), bias.double()) + residual)
+    assert (first - expected).abs().max() < 2e-5
+    assert all(first.equal(other) for other in others)
+    assert not first.equal(multiply(x, weight, step, residual))
+
+
+@pytest.mark.parametrize(("rows", "inputs"), [(1, 256), (47, 256), (64, 128), (64, 257)])
+def test_strassen_is_the_plain_product_where_it_would_not_pay(isa, rows, inputs):
+    x, weight = torch.randn(rows, inputs), any_weight(256, inputs)
+    assert by_strassen(x, weight).equal(multiply(x, weight))
+
+
+def assert_each_row_is_right(actual, x, weight):
+    """By its own size, so that one of zeros must be exact."""
+    expected = F.linear(x.double(), weight.double())
+    finite = expected.isfinite()
+    assert actual.isfinite().equal(finite)
+    errors, sizes = ((it.where(finite, 0)).abs().amax(1) for it in (actual - expected, expected))
+    assert (errors <= 1e-5 * sizes).all()
+
+
+def test_strassen_keeps_a_rows_errors_to_its_own_size(isa):
+    x, weight = (
+        torch.randn(64, 256) * 2.0 ** torch.randint(-100, 100, (64, 1)),
+        any_weight(256, 256),
+    )
+    x[4], x[7] = 0, 0
+    actual = by_strassen(x, weight)
+    assert_each_row_is_right(actual, x, weight)
+    assert not actual.equal(multiply(x, weight))
+
+
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf, -3e38])
+@pytest.mark.parametrize("row", [0, 1, 299])
+def test_strassen_keeps_an_odd_input_to_its_row(isa, odd, row):
+    x, weight = torch.randn(300, 256), any_weight(256, 256)
+    x[row, -1] = odd
+    assert_each_row_is_right(by_strassen(x, weight), x, weight)
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("odd", [torch.nan, torch.inf])
+def test_strassen_keeps_an_odd_weight_to_its_column(isa, form, odd):
+    x, weight = torch.randn(64, 256), any_weight(256, 256, form)
+    weight[200, 3] = odd
+    assert_each_row_is_right(by_strassen(x, weight), x, weight)
+
+
+@pytest.mark.parametrize("power", [-132, 126])
+def test_strassen_is_right_where_the_inputs_make_up_for_the_weights_size(isa, power):
+    x, weight = torch.randn(64, 256) * 2.0 ** (-0.75 * power), any_weight(256, 256).abs()
+    x, weight = x.abs(), (weight.double() * 2.0**power).float()
+    assert_each_row_is_right(by_strassen(x, weight), x, weight)

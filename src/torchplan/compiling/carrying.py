@@ -33,7 +33,7 @@ _IN_CPP = {
     r"|nnpack|aten\.(im2col|depthwise)|onednn\.(plain|channels_last|prepacked|post_ops)"
     r"|cudnn\.(plain|channels_last|deterministic|e\d+(\.k\d+=-?\d+)*(\.cl)?)",
     "linear": r"(upcast\.)?(torch|gemm\.(rows|columns))"
-    r"|gemm\.adaptive|aten\.blas|onednn\.(plain|prepacked)|mkl\.prepacked",
+    r"|gemm\.adaptive|strassen\.linear|aten\.blas|onednn\.(plain|prepacked)|mkl\.prepacked",
     **dict.fromkeys(("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"), _POOLS),
 }
 _KEPT_BY_INDUCTOR = ("conv", "linear", "attention")  # it writes kernels of its own for the others

@@ -97,7 +97,8 @@ class NativeConv:
         self._workspaces: dict[int, int] = {}  # floats, by thread count
         self.in_channels, self.out_channels = geometry.in_channels, geometry.out_channels
         phases = geometry.stride if kernel == "transposed" else ""
-        self.packing = f"{kernel}/{self.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
+        form = kernel.removeprefix("strassen_")  # both products read the same panels
+        self.packing = f"{form}/{self.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
         pointwise = {*geometry.filter, *geometry.stride} == {1} and set(geometry.padding) == {0}
         self.gathers = self.reads_nchw or (pointwise and kernel in ("direct", "strassen"))
 

@@ -1,7 +1,7 @@
 """1x1 convolutions by one level of Strassen's algorithm, on pairs of neighbouring pixels.
 
-Linear layers have no such candidate. Their rows are often independent, or padding, and one row's
-rounding errors would follow the size of the next.
+Linear layers have a kernel of their own. Their rows are often independent, or padding, and here one
+row's rounding errors would follow the size of the next.
 """
 
 from collections.abc import Iterator

@@ -1,7 +1,7 @@
 """Linear layers."""
 
 from torchplan.candidate import Candidate
-from torchplan.candidates.linear import aten, gemm, onednn
+from torchplan.candidates.linear import aten, gemm, onednn, strassen
 from torchplan.candidates.linear.operation import Linear
 from torchplan.candidates.linear.problem import LinearProblem
 from torchplan.candidates.upcast import Upcast
@@ -10,6 +10,7 @@ _CANDIDATES: list[Candidate[LinearProblem]] = [
     aten.Stock(),
     aten.Blas(),
     *gemm.CANDIDATES,
+    strassen.Strassen(),
     *onednn.CANDIDATES,
     aten.Mkl(),
 ]

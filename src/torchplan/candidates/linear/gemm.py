@@ -25,7 +25,7 @@ class Adaptive(LinearCandidate):
     Its `fused` always reads and writes float32, whatever the problem's type.
     """
 
-    name = "gemm.adaptive"
+    name, kernel = "gemm.adaptive", "product"
     native = fuses = True
 
     def refusals(self, problem: LinearProblem) -> Iterator[str]:
@@ -39,7 +39,7 @@ class Adaptive(LinearCandidate):
         return "it is made for weights that are packed once" * problem.changing_weights
 
     def _bind(self, problem: LinearProblem) -> NativeConv:
-        return NativeConv("product", _geometry(problem), Blocking.SHARED, "channels_last")
+        return NativeConv(self.kernel, _geometry(problem), Blocking.SHARED, "channels_last")
 
     def scratch(self, problem: LinearProblem) -> int:
         return self._bind(problem).workspace_bytes()
