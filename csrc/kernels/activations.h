@@ -34,18 +34,20 @@ TORCHPLAN_INLINE V polynomial(V x, const float (&lowest_first)[Terms]) {
   return sum;
 }
 
-// 2^x, with a minimax fit for the fraction. Unless it is `Bounded` to [-126, 0], x may be anything.
+// A minimax fit to 2^x on [-1/2, 1/2].
+constexpr float kPowerFit[] = {
+    1, 0.6931469775f, 0.2402224192f, 0.0555073383f, 0.0096715235f, 0.0013264733f};
+
+// 2^x. Unless it is `Bounded` to [-126, 0], x may be anything.
 template <bool Bounded = false, class V>
 TORCHPLAN_INLINE V power_of_two(V x) {
-  constexpr float kFit[] = {
-      1, 0.6931469775f, 0.2402224192f, 0.0555073383f, 0.0096715235f, 0.0013264733f};
 #if defined(__AVX512F__)
   // The fraction of an infinity is NaN, which scaling by that infinity ignores.
   const V whole = each([](Vec x) -> Vec { return _mm512_maskz_roundscale_ps(kAllLanes, x, 0); }, x);
   const V fraction = each([](Vec x, Vec whole) { return x - whole; }, x, whole);
   return each(
       [](Vec fit, Vec whole) -> Vec { return _mm512_maskz_scalef_ps(kAllLanes, fit, whole); },
-      polynomial(fraction, kFit), whole);
+      polynomial(fraction, kPowerFit), whole);
 #else
   // Adding it leaves the nearest integer in the low bits, biased as an exponent. 128 is infinity's.
   constexpr float kRounder = (3 << 22) + 127;
@@ -54,7 +56,7 @@ TORCHPLAN_INLINE V power_of_two(V x) {
   const V rounded = each([](Vec x) { return x + kRounder; }, x);
   const V fraction = each([](Vec x, Vec rounded) { return x - (rounded - kRounder); }, x, rounded);
   return each([](Vec fit, Vec rounded) { return fit * (Vec)((Bits)rounded << 23); },
-              polynomial(fraction, kFit), rounded);
+              polynomial(fraction, kPowerFit), rounded);
 #endif
 }
 

@@ -13,13 +13,19 @@ constexpr float kHidden = -__builtin_inff();  // as a bias or a score
 // The highest score starts finite, so that a hidden key weighs nothing even if it is alone.
 constexpr float kLowestScore = -__FLT_MAX__;
 
-// e^x for x <= 0. Below 2^-100 it is zero, so that neither it nor its products are denormal.
+// e^x for x <= 0, as in power_of_two. At 2^-100 it drops to zero, so that neither it nor its
+// products are denormal. That is free: the exponent's bias is 100, and the fit has the other 27.
 template <class V>
 TORCHPLAN_INLINE V weight_of(V x) {
-  constexpr float kLeast = -100;
-  x = each([](Vec x) { return at_least(x * 1.44269504f, splat(kLeast)); }, x);
-  return each([](Vec x, Vec power) { return x == kLeast ? Vec{} : power; }, x,
-              power_of_two<true>(x));
+  constexpr float kBias = 100, kRest = 0x1p27, kRounder = (3 << 22) + kBias;
+  constexpr float kFit[] = {kRest * kPowerFit[0], kRest * kPowerFit[1], kRest * kPowerFit[2],
+                            kRest * kPowerFit[3], kRest * kPowerFit[4], kRest * kPowerFit[5]};
+  typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+  x = each([](Vec x) { return at_least(x * 1.44269504f, splat(-kBias)); }, x);
+  const V rounded = each([](Vec x) { return x + kRounder; }, x);
+  const V fraction = each([](Vec x, Vec rounded) { return x - (rounded - kRounder); }, x, rounded);
+  return each([](Vec fit, Vec rounded) { return fit * (Vec)((Bits)rounded << 23); },
+              polynomial(fraction, kFit), rounded);
 }
 
 // What turns sums into means. A query that saw no key gives zeros.

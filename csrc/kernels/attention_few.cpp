@@ -28,6 +28,21 @@ struct Partial {
   }
 };
 
+// Asks for the next block bit by bit, so that memory is busy while the queries take their turns.
+struct NextBlock {
+  Pixels<const float> key, value;
+  Index left, rows_per_step;
+
+  TORCHPLAN_INLINE void step(const AttentionShape& shape) {
+    for (Index rows = min(left, rows_per_step); rows > 0; --rows, --left) {
+      for (Index at = 0; at < shape.depth; at += kLineFloats) __builtin_prefetch(key.data + at);
+      for (Index at = 0; at < shape.value_depth; at += kLineFloats)
+        __builtin_prefetch(value.data + at);
+      key.data += key.stride, value.data += value.stride;
+    }
+  }
+};
+
 template <int Run = kLanes / 2, int... Lane>
 TORCHPLAN_INLINE Vec highest_lane(Vec x, std::integer_sequence<int, Lane...> lanes) {
   x = at_least(x, choose<(Lane ^ Run)...>(x, x));
@@ -120,8 +135,15 @@ class Call {
       store(partial.highest, splat(kLowestScore)), store(partial.total, Vec{});
       for (Index at = 0; at < shape.value_depth; at += kLanes) store(partial.sums + at, Vec{});
     });
+    // A lone query reads in order without a pause, which the processor foresees better by itself.
+    const Index turns = repeats * shape.queries,
+                rows_per_step = turns > 1 ? ceil_div(kLanes, turns) : 0;
     const Range own = part({0, shape.keys}, span, spans, kKeyBlock);
     for (Index start = own.begin; start < own.end; start += kKeyBlock) {
+      const Index after = min(start + kKeyBlock, own.end);
+      NextBlock next = {rows_of(operands.key, batch, key_head, after),
+                        rows_of(operands.value, batch, key_head, after),
+                        min(own.end - after, kKeyBlock), rows_per_step};
       for (Index head = heads.begin; head < heads.end; ++head) {
         const Sight sight = mask.sight(batch, head, 0);
         const Range keys = overlap(sight.seen, {start, start + kKeyBlock});
@@ -129,7 +151,8 @@ class Call {
           continue;
         const bool masked = overlap(keys, sight.clear).size() < keys.size();
         for (Index query = 0; query < shape.queries; ++query) {
-          meet(batch, key_head, head, query, keys, masked, partial_of(batch, head, query, span));
+          meet(batch, key_head, head, query, keys, masked, partial_of(batch, head, query, span),
+               next);
         }
       }
     }
@@ -168,7 +191,7 @@ class Call {
   }
 
   void meet(Index batch, Index key_head, Index head, Index query, Range keys, bool masked,
-            const Partial& partial) const {
+            const Partial& partial, NextBlock& next) const {
     if (shape.causal) keys.end = min(keys.end, query + 1);
     if (keys.size() <= 0) return;
     const float* features = rows_of(operands.query, batch, head, query).data;
@@ -177,6 +200,7 @@ class Call {
       const Index count = keys.end - first;
       scores.at[v] = splat(kHidden);
       if (count <= 0) continue;
+      next.step(shape);
       const Pixels<const float> key = rows_of(operands.key, batch, key_head, first);
       Vec score = shape.scale * (count >= kLanes ? products(features, key, kLanes, shape.depth)
                                                  : products(features, key, count, shape.depth));

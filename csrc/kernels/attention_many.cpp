@@ -14,31 +14,21 @@ namespace {
 constexpr Index kKeyBlock = kPanelWidth > 16 ? 64 : 128;
 // The panels of a task take turns on each block. From kCopyPanels on, it pays to copy the block
 // first: rows of a wide buffer crowd into few cache sets.
-constexpr Index kMostPanels = 256 / kPanelWidth, kCopyPanels = 4;
+constexpr Index kMostPanels = 256 / kPanelWidth, kCopyPanels = kMostPanels / 2;
 
 // A panel's state. Each part is rows of kPanelWidth floats, with a column for each query.
 struct Panel {
   float *highest, *total;  // a row each: the highest score, and the sum of weights
-  float* query;            // [depth], scaled
-  float* sums;             // [value_depth], and room up to a whole number of vectors
+  float* query;            // [depth], scaled, with zeros for missing queries
+  float* sums;             // [value_depth]
   Range queries;
   Sight sight;
   bool started;  // `sums` holds something
 
   static Index size(const AttentionShape& shape) {
-    return (2 + round_up(shape.depth, kLanes) + round_up(shape.value_depth, kLanes)) * kPanelWidth;
+    return (2 + round_up(shape.depth, kLanes) + shape.value_depth) * kPanelWidth;
   }
 };
-
-// Calls body(Constant<rows>{}, first) for each register tile of some rows.
-template <class Body>
-TORCHPLAN_INLINE void for_each_tile(Index rows, Body body) {
-  for (Index first = 0, height; first < rows; first += height) {
-    height = next_group(rows - first, kTileRows);
-    with_constant<kTileRows>(
-        height, [&](auto constant) __attribute__((always_inline)) { body(constant, first); });
-  }
-}
 
 template <class Body>
 TORCHPLAN_INLINE void for_each_lane(Body body) {
@@ -46,83 +36,114 @@ TORCHPLAN_INLINE void for_each_lane(Body body) {
   for (int lane = 0; lane < kLanes; ++lane) body(lane);
 }
 
-// The last query stands in for missing ones.
-void begin(const AttentionShape& shape, Pixels<const float> query, const Panel& panel) {
+// Calls body(height, at, count) for the squares along up to kLanes rows. Whole ones get constants.
+template <class Body>
+TORCHPLAN_INLINE void for_each_square(Index rows, Index columns, Body body) {
+  Index at = 0;
+  for (; rows >= kLanes && at + kLanes <= columns; at += kLanes) body(kLanes, at, kLanes);
+  for (; at < columns; at += kLanes) body(rows, at, columns - at);
+}
+
+void begin(const AttentionShape shape, Pixels<const float> query, const Panel panel) {
   for (Index column = 0; column < panel.queries.size(); column += kLanes) {
     store(panel.highest + column, splat(kLowestScore));
     store(panel.total + column, Vec{});
-    for_each_vector(shape.depth, [&](Index at, Index count) __attribute__((always_inline)) {
-      Vec square[kLanes];
-      for_each_lane([&](int lane) {
-        const Index row = min(panel.queries.begin + column + lane, panel.queries.end - 1);
-        square[lane] = load_up_to(query.data + row * query.stride + at, count) * shape.scale;
-      });
-      transpose_square(square);
-      for_each_lane(
-          [&](int lane) { store(panel.query + (at + lane) * kPanelWidth + column, square[lane]); });
-    });
+    const Index first = panel.queries.begin + column, rows = panel.queries.end - first;
+    for_each_square(
+        rows, shape.depth, [&](Index height, Index at, Index count) __attribute__((always_inline)) {
+          Vec square[kLanes];
+          Strided from{query.data + first * query.stride + at, query.stride};
+          for_each_lane([&](int lane) {
+            square[lane] = lane < height ? load_up_to(from.next(), count) * shape.scale : Vec{};
+          });
+          transpose_square(square);
+          for_each_lane([&](int lane) {
+            store(panel.query + (at + lane) * kPanelWidth + column, square[lane]);
+          });
+        });
   }
 }
 
-void finish(const AttentionShape& shape, const Panel& panel, Pixels<float> output) {
+void finish(const AttentionShape shape, const Panel panel, Pixels<float> output) {
+  for (Index at = 0; !panel.started && at < shape.value_depth * kPanelWidth; at += kLanes) {
+    store(panel.sums + at, Vec{});
+  }
   for (Index column = 0; column < panel.queries.size(); column += kLanes) {
     const Vec share = share_of(load(panel.total + column));
     const Index first = panel.queries.begin + column, rows = panel.queries.end - first;
-    for_each_vector(shape.value_depth, [&](Index at, Index count) __attribute__((always_inline)) {
-      Vec square[kLanes];
-      for_each_lane([&](int lane) {
-        const float* sums = panel.sums + (at + lane) * kPanelWidth + column;
-        square[lane] = panel.started && lane < count ? load(sums) * share : Vec{};
-      });
-      transpose_square(square);
-      Strided to{output.data + first * output.stride + at, output.stride};
-      for_each_lane([&](int lane) {
-        if (lane < rows) store_up_to(to.next(), square[lane], count);
-      });
-    });
+    for_each_square(rows, shape.value_depth,
+                    [&](Index height, Index at, Index count) __attribute__((always_inline)) {
+                      Vec square[kLanes];
+                      for_each_lane([&](int lane) {
+                        const float* sums = panel.sums + (at + lane) * kPanelWidth + column;
+                        square[lane] = lane < count ? load(sums) * share : Vec{};
+                      });
+                      transpose_square(square);
+                      Strided to{output.data + first * output.stride + at, output.stride};
+                      for_each_lane([&](int lane) {
+                        if (lane < height) store_up_to(to.next(), square[lane], count);
+                      });
+                    });
   }
 }
 
-// scores[key][query], for `count` keys.
-template <int Vecs>
-void score(Pixels<const float> key, Index count, const float* query, Index depth, float* scores) {
-  for_each_tile(count, [&](auto height, Index first) __attribute__((always_inline)) {
-    constexpr int kRows = decltype(height)::value;
-    const float* rows[kRows];
-    TORCHPLAN_UNROLL
-    for (int r = 0; r < kRows; ++r) rows[r] = key.data + (first + r) * key.stride;
-    RegisterTile<kRows, Vecs> tile;
+// c[row] = c[row] * fading + the sum over k of a[row, k] b[k], where b and c are rows of a panel.
+// Without `fading`, c is not read. In memory a's rows lie `stride` apart, or else its columns do.
+template <int Vecs, bool ByColumns>
+__attribute__((noinline)) void multiply(Pixels<const float> a, Index rows, const float* b,
+                                        Index depth, const Vec* fading, float* c) {
+  const Index row_step = ByColumns ? 1 : a.stride, k_step = ByColumns ? a.stride : 1;
+  while (rows > 0) {
+    // As next_group, but a shallow tile has no time for a division.
+    const Index height = rows >= 2 * kTileRows ? kTileRows : rows > kTileRows ? rows / 2 : rows;
+    with_constant<kTileRows>(height, [&](auto constant) __attribute__((always_inline)) {
+      constexpr int kRows = decltype(constant)::value;
+      RegisterTile<kRows, Vecs> tile;
+      const float* factors = a.data;
 #pragma GCC unroll 4
-    for (Index k = 0; k < depth; ++k) {
-      Vec column[Vecs];
-      TORCHPLAN_UNROLL
-      for (int v = 0; v < Vecs; ++v) column[v] = load(query + k * kPanelWidth + v * kLanes);
-      TORCHPLAN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        const Vec factor = splat(rows[r][k]);
+      for (const float* row = b; row != b + depth * kPanelWidth;
+           row += kPanelWidth, factors += k_step) {
+        Vec column[Vecs];
         TORCHPLAN_UNROLL
-        for (int v = 0; v < Vecs; ++v) add_product(tile.sum[r][v], factor, column[v]);
+        for (int v = 0; v < Vecs; ++v) column[v] = load(row + v * kLanes);
+        TORCHPLAN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          const Vec factor = splat(factors[r * row_step]);
+          TORCHPLAN_UNROLL
+          for (int v = 0; v < Vecs; ++v) add_product(tile.sum[r][v], factor, column[v]);
+        }
       }
-    }
-    tile.write(scores + first * kPanelWidth, kPanelWidth);
-  });
+      if (ByColumns && fading) {
+        TORCHPLAN_UNROLL
+        for (int r = 0; r < kRows; ++r) {
+          TORCHPLAN_UNROLL
+          for (int v = 0; v < Vecs; ++v)
+            tile.sum[r][v] += fading[v] * load(c + r * kPanelWidth + v * kLanes);
+        }
+      }
+      tile.write(c, kPanelWidth);
+    });
+    a.data += height * row_step, c += height * kPanelWidth, rows -= height;
+  }
 }
 
 template <class Biases>
 TORCHPLAN_INLINE void add_biases(Biases biases, Range queries, Range keys, float* scores) {
   for (Index column = 0; column < queries.size(); column += kLanes) {
-    for_each_vector(keys.size(), [&](Index at, Index count) __attribute__((always_inline)) {
-      Vec square[kLanes];
-      for_each_lane([&](int lane) {
-        const Index query = min(queries.begin + column + lane, queries.end - 1);
-        square[lane] = biases(query, keys.begin + at, count);
-      });
-      transpose_square(square);
-      for_each_lane([&](int lane) {
-        float* row = scores + (at + lane) * kPanelWidth + column;
-        if (lane < count) store(row, load(row) + square[lane]);
-      });
-    });
+    const Index first = queries.begin + column;
+    for_each_square(queries.end - first, keys.size(),
+                    [&](Index height, Index at, Index count) __attribute__((always_inline)) {
+                      Vec square[kLanes];
+                      for_each_lane([&](int lane) {
+                        square[lane] =
+                            lane < height ? biases(first + lane, keys.begin + at, count) : Vec{};
+                      });
+                      transpose_square(square);
+                      for_each_lane([&](int lane) {
+                        float* row = scores + (at + lane) * kPanelWidth + column;
+                        if (lane < count) store(row, load(row) + square[lane]);
+                      });
+                    });
   }
 }
 
@@ -138,7 +159,7 @@ void hide_later_keys(Range queries, Range keys, float* scores) {
 
 // Turns scores into weights, and gives the factor for the sums so far.
 template <int Vecs>
-Abreast<Vecs> weigh(const Panel& panel, float* scores, Index count) {
+__attribute__((noinline)) Abreast<Vecs> weigh(const Panel& panel, float* scores, Index count) {
   constexpr int kRows = Vecs > 2 ? 1 : 4 / Vecs;  // at once, for four chains of operations
   const auto for_each_of = [&](int rows, Index first, auto body) __attribute__((always_inline)) {
     TORCHPLAN_UNROLL
@@ -176,28 +197,6 @@ Abreast<Vecs> weigh(const Panel& panel, float* scores, Index count) {
     store(panel.total + v * kLanes, load(panel.total + v * kLanes) * fading.at[v] + total.at[v]);
   });
   return fading;
-}
-
-// sums = sums * fading + value^T weights
-template <int Vecs>
-void mix(Pixels<const float> value, Index count, const float* weights, Index value_depth,
-         const Abreast<Vecs>& fading, const Panel& panel) {
-  for_each_tile(value_depth, [&](auto height, Index first) __attribute__((always_inline)) {
-    constexpr int kRows = decltype(height)::value;
-    RegisterTile<kRows, Vecs> tile;
-    tile.accumulate({value.data + first, value.stride}, {weights, kPanelWidth}, count);
-    float* sums = panel.sums + first * kPanelWidth;
-    if (panel.started) {
-      TORCHPLAN_UNROLL
-      for (int r = 0; r < kRows; ++r) {
-        TORCHPLAN_UNROLL
-        for (int v = 0; v < Vecs; ++v) {
-          add_product(tile.sum[r][v], fading.at[v], load(sums + r * kPanelWidth + v * kLanes));
-        }
-      }
-    }
-    tile.write(sums, kPanelWidth);
-  });
 }
 
 Pixels<const float> copied(Pixels<const float> from, Index rows, Index width, float* to) {
@@ -276,14 +275,15 @@ class Task {
             Pixels<const float> value) const {
     with_constant<kTileVecs>(ceil_div(panel.queries.size(), kLanes), [&](auto vectors) {
       constexpr int kVecs = decltype(vectors)::value;
-      score<kVecs>(key, keys.size(), panel.query, shape.depth, scores);
+      multiply<kVecs, false>(key, keys.size(), panel.query, shape.depth, nullptr, scores);
       Range clear = overlap(keys, panel.sight.clear);
       if (clear.size() <= 0) clear = {keys.end, keys.end};
       apply_mask(panel.queries, {keys.begin, clear.begin}, scores);
       apply_mask(panel.queries, {clear.end, keys.end},
                  scores + (clear.end - keys.begin) * kPanelWidth);
       const Abreast<kVecs> fading = weigh<kVecs>(panel, scores, keys.size());
-      mix<kVecs>(value, keys.size(), scores, shape.value_depth, fading, panel);
+      multiply<kVecs, true>(value, shape.value_depth, scores, keys.size(),
+                            panel.started ? fading.at : nullptr, panel.sums);
     });
   }
 

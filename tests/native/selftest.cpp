@@ -5,6 +5,7 @@
 #include <cstdio>
 #include <deque>
 
+#include "attention.h"
 #include "draws.h"
 #include "slices.h"
 
@@ -544,6 +545,7 @@ const Case kCases[] = {
     {"layer norm", layer_norm, 1e-6},
     {"pool of slices", pool_slices, 1e-6},
     {"global pool", global_pool, 1e-6},
+    {"attention", attention, 2e-6},
 };
 
 bool passes(const KernelSet& set, const Case& each) {
