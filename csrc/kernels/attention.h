@@ -48,7 +48,8 @@ struct Sight {
   bool faint;   // one has nothing but biases near the lowest float, which then do count
 };
 
-// The mask of one call. It is scanned once, however many heads, sequences or queries share it.
+// The mask of one call. It is scanned once, however many heads, sequences or queries share it. The
+// sights lie at the start of the workspace.
 class Mask {
  public:
   static Index workspace_size(const AttentionShape&);

@@ -32,7 +32,8 @@ def sampling_judge(problem: AttentionProblem, operands: Operands) -> Judge:
 
     def pick(tensor: Tensor, heads: Tensor, *rest: Tensor) -> Tensor:
         """`heads` counts along all but the last two axes."""
-        tensor, index = tensor.detach()[None], []
+        tensor = tensor.detach()[None]
+        index: list[Tensor] = []
         for size in reversed(tensor.shape[:-2]):
             heads, index = heads // size, [heads % size, *index]
         return tensor[(*index, *rest)]
