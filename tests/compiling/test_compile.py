@@ -311,3 +311,12 @@ def test_plain_exporters_give_the_stock_graph(graph_of):
         warnings.simplefilter("always")
         assert graph_of(model, x) == graph_of(stock, x)
     assert any(each.category is torchplan.FallbackWarning for each in caught)
+
+
+@torch.no_grad()
+@pytest.mark.native
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_a_kernel_that_fuses_in_float32_gets_16_bit_rows_widened(dtype):
+    model, stock = pinned(nn.Sequential(nn.Linear(12, 5)).to(dtype).eval(), "gemm.adaptive")
+    x = image().to(dtype)
+    assert_close(compiled(model)(x), stock(x), 1e-2)

@@ -1,5 +1,6 @@
 """The BLAS library that PyTorch is built with."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +14,15 @@ from torchplan.candidates.linear.problem import LinearCandidate, LinearProblem, 
 from torchplan.native import private
 from torchplan.problem import Layout
 
+_MANY_ROWS, _MUCH = 16, 1 << 25  # the second in multiply-adds
+
 
 class Blas(LinearCandidate):
     name = "aten.blas"
     directions = ("forward", "grad_input", "grad_weight")
 
     def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
-        return "" if self.name == STOCK else SAME_AS_STOCK
+        return SAME_AS_STOCK
 
     def run(self, problem: LinearProblem, *operands: Any) -> Tensor:
         first, weight, third = operands
@@ -35,6 +38,14 @@ class Stock(Blas):
 
     def backend(self, problem: LinearProblem) -> str:
         return Blas.name
+
+    def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
+        """On Zen it then takes 25 times as long as we do, and was most of the time of a tuning."""
+        large = problem.rows >= _MANY_ROWS and problem.rows * math.prod(problem.weight) >= _MUCH
+        on_cpu = (problem.device, problem.direction, problem.itemsize) == ("cpu", "forward", 2)
+        if large and on_cpu and not private.onednn_supports[problem.dtype]():
+            return f"the processor has no {problem.dtype} instructions"
+        return ""
 
 
 class Mkl(PackingCandidate):
