@@ -26,6 +26,30 @@ def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
         exec(block, names)
 
 
+@pytest.mark.sweep
+@pytest.mark.pretrained
+@pytest.mark.parametrize(
+    "number, package",
+    [
+        (1, "sentence_transformers"),
+        (2, "transformers"),
+        (3, "transformers"),
+        (4, "ultralytics"),
+    ],
+)
+def test_a_recipe_runs_on_our_kernels(number, package, tmp_path, monkeypatch, native_calls):
+    for variable, value in [("OFFLINE", 1), ("AUTOINSTALL", 0), ("CONFIG_DIR", tmp_path)]:
+        monkeypatch.setenv(f"YOLO_{variable}", str(value))
+    pytest.importorskip(package)
+    monkeypatch.chdir(tmp_path)
+    imports, recipe = (blocks("docs/recipes.md", "python")[at] for at in (0, number))
+    tuning, _, use = recipe.rstrip().rpartition("\n")
+    exec(imports + tuning, names := {})
+    native_calls.clear()
+    exec(use, names)
+    assert native_calls
+
+
 def test_the_sample_plan_loads(tmp_path):
     (tmp_path / "plan.json").write_text(blocks("docs/plan-format.md", "json")[0])
     assert "winograd.f4.large +batch_norm +relu" in str(torchplan.Plan.load(tmp_path / "plan.json"))

@@ -13,7 +13,7 @@ from torch import nn
 
 import torchplan
 from torchplan.capture import dynamo
-from torchplan.graph import lower
+from torchplan.graph.lower import layers
 from torchplan.native import memory
 from torchplan.tuning import verdict
 
@@ -206,7 +206,7 @@ def test_settings_for_torch_compile_do_not_reach_a_capture(capsys):
 
 
 def test_a_wrong_program_is_never_used(monkeypatch):
-    monkeypatch.setattr(lower, "_folded", lambda *given, real=lower._folded: 2 * real(*given))
+    monkeypatch.setattr(layers, "_folded", lambda *given, real=layers._folded: 2 * real(*given))
     with pytest.warns(torchplan.FallbackWarning, match="its program was off"):
         assert_like_stock(*captured(Block()), image())
 

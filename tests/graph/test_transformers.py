@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from fusing import assert_like_stock, captured, graphs, instructions
-from support import Call, assert_close
+from support import Call, assert_close, tune_regardless
 from torch import nn
 
 import torchplan
@@ -112,9 +112,7 @@ class TestCaches:
 
     def step(self, models, caches):
         ids = torch.randint(50, (2, 1))
-        logits = (
-            it(ids, cache=own).logits for it, own in zip(models, caches, strict=True)
-        )
+        logits = (it(ids, cache=own).logits for it, own in zip(models, caches, strict=True))
         assert_close(*logits)
         assert_close(*([(it.keys, it.values) for it in cache.layers] for cache in caches))
 
@@ -220,3 +218,63 @@ def test_a_thousand_shapes_leave_nothing_behind(made):
     before = objects_after(range(2, 200))
     assert objects_after(range(200, 1200)) < before + 200
     assert made() == (1, 1)
+
+
+def _padding(x):
+    return torch.arange(x.shape[1]) >= torch.tensor([[4], [2]])
+
+
+def _encoder(**options):
+    layer = nn.TransformerEncoderLayer(16, 4, 24, **options)
+    return nn.TransformerEncoder(layer, 2, nn.LayerNorm(16), enable_nested_tensor=False)
+
+
+_TORCH_MODULES = {
+    "self": (
+        lambda: nn.MultiheadAttention(16, 4, batch_first=True),
+        lambda self, x: self.part(x, x, x, _padding(x), need_weights=False)[0],
+    ),
+    "cross": (
+        lambda: nn.MultiheadAttention(16, 2, kdim=8, vdim=6, bias=False, batch_first=True),
+        lambda self, x: self.part(x, x[:, 1:, :8], x[:, 1:, 8:14], need_weights=False)[0],
+    ),
+    "by positions": (
+        lambda: nn.MultiheadAttention(16, 4),
+        lambda self, x: self.part(x, x, x, need_weights=False, attn_mask=x[:, 0, :2])[0],
+    ),
+    "encoder": (
+        lambda: _encoder(batch_first=True),
+        lambda self, x: self.part(x, src_key_padding_mask=_padding(x)),
+    ),
+    "encoder with the norm first": (
+        lambda: _encoder(norm_first=True, activation="gelu"),
+        lambda self, x: self.part(x),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", _TORCH_MODULES)
+def test_torchs_attention_modules_join_the_program(name):
+    make, forward = _TORCH_MODULES[name]
+    model, stock = captured(Call(forward, part=make()))
+    for length in (5, 9):
+        assert_like_stock(model, stock, x := torch.randn(2, length, 16))
+    (graph,) = graphs(model, x).values()
+    assert graph["native_calls"] == 1
+    assert "scaled_dot_product_attention" in instructions(model, x)
+
+
+def test_attention_that_gives_its_weights_stays_torchs_own():
+    attention = nn.MultiheadAttention(16, 4, batch_first=True)
+    model, stock = captured(Call(lambda self, x: self.part(x, x, x), part=attention))
+    with torch.no_grad():
+        assert_close(model(x := torch.randn(2, 5, 16)), stock(x))
+    assert "attention modules" in graphs(model, x)[""]["uncaptured"]
+
+
+def test_tuning_races_a_graph_against_the_fast_path():
+    stock, x = _encoder(batch_first=True).eval(), torch.randn(2, 5, 16)
+    model = copy.deepcopy(stock)
+    tune_regardless(model, x)
+    assert_like_stock(model, stock, x)
+    assert graphs(model, x)[""]["native_calls"] == 1

@@ -13,7 +13,7 @@ import logging
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
-from torchplan.capture import tree
+from torchplan.capture import attention, tree
 from torchplan.capture.guards import CaptureError, Guards
 from torchplan.capture.plain import plain_graph
 from torchplan.errors import summarize
@@ -105,7 +105,7 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
             module.graph.erase_node(node)
         return lambda *_: None
 
-    with _dynamo(names), _expecting_other_lengths([*args, *kwargs.values()]):
+    with _dynamo(names), _standing_in(twins), _expecting_other_lengths([*args, *kwargs.values()]):
         closure: Any = ()
         output: Any = convert_frame.compile_frame(
             code, scope, arguments, vars(builtins), closure, backend, True, set()
@@ -168,6 +168,17 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def _standing_in(twins: dict[str, nn.Module]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for twin in twins.values():
+            if (forward := attention.STAND_INS.get(type(twin).forward)) and "forward" not in vars(
+                twin
+            ):
+                stack.enter_context(mock.patch.dict(vars(twin), forward=MethodType(forward, twin)))
+        yield
+
+
+@contextlib.contextmanager
 def _expecting_other_lengths(arguments: list[Any]) -> Iterator[None]:
     """Batches and lengths are symbols from the first capture on, unless the call has an image."""
     from torch._dynamo.variables import builder
@@ -175,7 +186,7 @@ def _expecting_other_lengths(arguments: list[Any]) -> Iterator[None]:
     decide = builder._automatic_dynamic
 
     def with_symbols(tensor: Tensor, tracer: Any, source: Any, *rest: Any, **more: Any) -> Any:
-        context = decide(tensor, tracer, source, *rest, **more)
+        context: Any = decide(tensor, tracer, source, *rest, **more)
         if source.name.startswith(("L['args']", "L['kwargs']")) and tensor.numel():
             _make_symbols(tensor, context.dynamic_sizes, context.dynamic_strides)
         return context
@@ -219,6 +230,8 @@ def _reason(error: Exception) -> str:
         f" ({Path(it.filename).name}:{it.lineno})" for it in frames if it.filename != __file__
     ]
     text = str(error).strip().partition("\n")[0]
+    if frames and frames[-1].filename == attention.__file__:
+        return "one of torch's attention modules is called in a way that only it covers"
     if "data-dependent" in text.lower():
         text = "a branch on data"
     elif type(error).__name__ != "Unsupported":

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
@@ -14,6 +15,12 @@ from torchplan.graph.facts import Facts
 from torchplan.native import private, private_compiler
 
 _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "dropout")
+# Which of these a module calls can differ under the tracer.
+_OPAQUE = (
+    F.multi_head_attention_forward,
+    torch._native_multi_head_attention,
+    torch._transformer_encoder_layer_fwd,
+)
 _TRANSFORMS = ("_vmap_", "_grad_increment", "_jvp_", "enter_dual_level")  # torch.func's calls
 
 
@@ -59,6 +66,8 @@ def _check(node: Node) -> None:
         node.target, private_compiler.HigherOrderOperator
     ):
         raise CaptureError("a checkpoint, a condition or another graph inside the graph")
+    if node.target in _OPAQUE:
+        raise CaptureError("it calls into one of torch's attention modules by another way")
     if node.meta.get("unbacked_bindings"):
         raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
     changes_mode = (

@@ -19,8 +19,6 @@ WEIGHT_TABLES = ("_parameters", "_buffers")
 TABLES = ("_modules", *WEIGHT_TABLES)
 HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _ON_THE_WAY = ("forward", "_call_impl", "_wrapped_call_impl")  # from a call to its forward method
-# Dynamo refuses the first, and takes another path through the others than eager PyTorch does.
-_OPAQUE = (nn.RNNBase, nn.MultiheadAttention)
 _PATCHED_BY_DYNAMO = ("__init__", "__setstate__")  # on nn.Module, by anyone's torch.compile
 
 
@@ -57,7 +55,7 @@ class Tree:
             where = repr(name) if name else "the module"
             if private.is_compiled(module) and name:
                 return f"{where} is scripted or compiled"
-            if isinstance(module, _OPAQUE):
+            if isinstance(module, nn.RNNBase):  # which Dynamo refuses
                 return f"{where} is a {type(module).__name__}"
             if name and any(vars(module)[table] for table in HOOK_TABLES):
                 return f"a hook on {where}"

@@ -40,7 +40,7 @@ class Group:
         return (*(it.name for it in self.affines), *ends[:: -1 if self.adds_last else 1])
 
 
-def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Op, Any]) -> list[Group]:
+def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Any, Any]) -> list[Group]:
     """`kernels` has the NativeConv of the planned calls that have one."""
     operations = _live(list(_simplified(operations)), results)
     users: defaultdict[Value, list[Op | None]] = defaultdict(list)
@@ -70,22 +70,29 @@ def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Op, Any]) 
     passes = {group.result: group for group in groups if group.op is None and not group.residual}
     for group in groups:
         before = passes.get(group.input) if len(users[group.input]) == 1 else None
-        if before and group.op in kernels and kernels[group.op].gathers:
+        gathers = group.op in kernels and kernels[group.op].gathers
+        if before and isinstance(group.op, ops.Planned) and gathers:
             group.before = before if before.axis in (None, group.op.axis) else None
     inner = {group.before for group in groups}
-    products = {it.result: it for it in groups if _is_plain_product(it, kernels)}
-    for group in groups:
-        if isinstance(op := group.op, ops.Arithmetic) and op.kind == ops.MULTIPLY:
-            pair = [products[it] for it in op.operands() if it in products and len(users[it]) == 1]
-            if pair[1:] and len({(it.input, it.result.shape, it.axis) for it in pair}) == 1:
-                pair[1].factor, pair[1].result = pair[0], op.result
-                inner |= {pair[0], group}
+    inner |= _gated(groups, users, kernels)
     position = {op.result: at for at, op in enumerate(operations)}
     return sorted((it for it in groups if it not in inner), key=lambda it: position[it.result])
 
 
-def _is_plain_product(group: Group, kernels: Mapping[Op, Any]) -> bool:
-    return group.op in kernels and kernels[group.op].joins and not group.residual
+def _gated(
+    groups: list[Group], users: Mapping[Value, Any], kernels: Mapping[Any, Any]
+) -> set[Group]:
+    """Joins two products on one input whose results are multiplied. Gives what that takes in."""
+    joining = (it for it in groups if it.op in kernels and kernels[it.op].joins)
+    products = {it.result: it for it in joining if not it.residual and len(users[it.result]) == 1}
+    inner = set[Group]()
+    for group in groups:
+        if isinstance(op := group.op, ops.Arithmetic) and op.kind == ops.MULTIPLY:
+            pair = [products[it] for it in op.operands() if it in products]
+            if pair[1:] and len({(it.input, it.result.shape, it.axis) for it in pair}) == 1:
+                pair[1].factor, pair[1].result = pair[0], op.result
+                inner |= {pair[0], group}
+    return inner
 
 
 def _pointwise(op: Op) -> Group | None:

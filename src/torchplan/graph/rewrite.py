@@ -141,9 +141,10 @@ def _rotation(node: Node) -> bool:
 @_rule
 def _cat(node: Node) -> bool:
     """A cache starts with a tensor of no elements, which torch leaves out."""
-    if node.target is torch.cat and node.args and isinstance(node.args[0], list | tuple):
-        parts = [it for it in node.args[0] if facts_of(it).sizes != (0,)]
-        if parts and all(facts_of(it).ordinary for it in node.args[0]):
+    given: Any = node.target is torch.cat and node.args and node.args[0]
+    if isinstance(given, list | tuple):
+        parts = [it for it in given if facts_of(it).sizes != (0,)]
+        if parts and all(facts_of(it).ordinary for it in given):
             node.update_arg(0, parts)
     return False
 

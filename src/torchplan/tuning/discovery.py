@@ -6,11 +6,16 @@ import sys
 import time
 from typing import Any
 
+import torch
+from torch import nn
+from torch.nn.utils import parametrize
+
 from torchplan.attaching.attach import suspended
 from torchplan.candidates import stock_for
 from torchplan.choice import Choice
 from torchplan.errors import ExampleError
 from torchplan.planning.terms import FUSING, Terms
+from torchplan.runtime.layer import Layer
 from torchplan.timing import Trial
 from torchplan.tuning.allocation import Allocation
 from torchplan.tuning.answers import Answers, drop_what_varies, gap_between
@@ -27,6 +32,16 @@ _HOLDING_SHARE = 0.35  # of the budget
 _HOLDING_ACTIVATIONS = 3
 # And what capturing costs: for each module, for importing Dynamo, and in Python objects.
 _CAPTURE_SECONDS, _IMPORT_SECONDS, _CAPTURE_BYTES = 0.02, 2.0, 256 << 20
+
+
+def _hides_products(layer: Layer) -> bool:
+    """Layer by layer, they are in a fast path or have weights that are computed in each call."""
+    module = layer.module()
+    computed = isinstance(module, nn.Linear) and parametrize.is_parametrized(module)
+    if not (module and (computed or isinstance(module, nn.MultiheadAttention))):
+        return False
+    usual = all(it.is_cpu and it.dtype is torch.float32 for it in module.parameters())
+    return usual and Terms.about(layer.plan, layer.settings, "linear", "forward").allows_fusion()
 
 
 class Discovery:
@@ -72,12 +87,22 @@ class Discovery:
 
     def capturing(self) -> list[str]:
         """The layers that could run in a program."""
-        sites = self.usages if self.may_capture else ()
-        return [
+        if not self.may_capture:
+            return []
+        layers, inference = self._rehearsal.layers.items(), not self._rehearsal.backward
+        hidden = [name for name, it in layers if inference and _hides_products(it)]
+        return hidden + [
             layer.name
-            for layer, problem in sites
+            for layer, problem in self.usages
             if problem.op in FUSING and problem.direction == "forward" and layer.may_fuse(problem)
         ]
+
+    def add(self, site: Site) -> Usage:
+        """A call that only a graph makes."""
+        usage = Usage(calls=1)
+        for usages in self.by_example:
+            usages[site] = usage
+        return usage
 
     def unraced(self, site: Site) -> Choice:
         """Stock, unless a limit kept the plain pass from it."""

@@ -91,6 +91,8 @@ class Racer(Observer):
         self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
     ) -> Choice:
         site, allocation = (layer, problem), self._discovery.allocation
+        if site not in self._usages and not allocation:
+            self._usages[site] = self._discovery.add(site)
         leanest = allocation.leanest.get(site) if allocation else None
         room = allocation.rooms.get(site, 0) if allocation else math.inf
         may_race = room >= (leanest.footprint if leanest else 0) and site not in self._skipped

@@ -39,7 +39,7 @@ def _einsum(equation: Any, rows: Any, matrix: Any, /) -> Product | None:
 
 
 # By function, and by the name of a method as a graph has it.
-SPELLINGS: dict[Any, Callable[..., Product | None]] = {
+SPELLINGS: dict[Any, Any] = {
     **dict.fromkeys((torch.addmm, Tensor.addmm, "addmm"), _addmm),
     **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__, "matmul"), _matmul),
     **dict.fromkeys((torch.mm, Tensor.mm, "mm", operator.matmul), _matmul),
