@@ -20,7 +20,10 @@ def test_a_random_graph(seed):
         torchplan.pin(model, ["conv", "join", "unpadded"], "winograd")
     if seed % 5 == 0:
         torchplan.pin(model, "chain.0", "onednn")
-    shapes = [(1 + seed % 2, 8, 6, 7), *[(3, 8, 9, 4), (2, 8, 5, 5)] * (seed % 8 == 1)]
+    shapes = [
+        (1 + seed % 2, 8, 6, 7),
+        *[(3, 8, 9, 4), (2, 8, 5, 5), (5, 8, 4, 13)] * (seed % 8 == 1),
+    ]
     with (torch.no_grad, torch.inference_mode)[seed // 2 % 2]():
         for shape in shapes * 2:
             x = torch.randn(shape)

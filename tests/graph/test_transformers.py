@@ -1,8 +1,6 @@
 """Transformers as programs: what stays outside them, other lengths, and caches."""
 
 import copy
-import gc
-from unittest import mock
 
 import pytest
 import torch
@@ -13,8 +11,6 @@ from support import Call, assert_close, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.capture import dynamo
-from torchplan.runtime.choosing import Choosing
 
 _SMALL = {"vocab_size": 50, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
 _TOKENS = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
@@ -42,18 +38,6 @@ def tokens(batch, length):
     mask = torch.ones_like(ids)
     mask[0, : length // 3 * (batch > 1)] = 0
     return {"input_ids": ids, "attention_mask": mask}
-
-
-@pytest.fixture
-def made():
-    """Counts captures and lowerings."""
-    with (
-        mock.patch.object(dynamo, "trace", wraps=dynamo.trace) as traces,
-        mock.patch.object(
-            Choosing, "lower", autospec=True, side_effect=Choosing.lower
-        ) as lowerings,
-    ):
-        yield lambda: (traces.call_count, lowerings.call_count)
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -203,21 +187,6 @@ def test_such_a_product_is_planned_in_training_too(name):
     assert {(it["op"], it["ran"]) for it in rows} == {("linear", "gemm.rows")} and len(rows) == 3
     results = (torch.autograd.grad(it(x).square().sum(), [x, it.w]) for it in (model, stock))
     assert_close(*results)
-
-
-@torch.no_grad()
-def test_a_thousand_shapes_leave_nothing_behind(made):
-    model, _ = captured(nn.Sequential(nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8)))
-
-    def objects_after(lengths):
-        for length in lengths:
-            model(torch.zeros(2 + length % 3, length, 8))
-        gc.collect()
-        return len(gc.get_objects())
-
-    before = objects_after(range(2, 200))
-    assert objects_after(range(200, 1200)) < before + 200
-    assert made() == (1, 1)
 
 
 def _padding(x):

@@ -23,9 +23,9 @@ BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only se
 
 # Calls that depend on nothing but their arguments, and change nothing.
 _PURE = ops.spellings("""
-    __and__ __getitem__ abs add and_ arange bool cat clamp clone contiguous cos cumsum div
-    embedding eq expand expand_as float floordiv full full_like gather ge getitem gt index_select
-    int interpolate invert le log long lt masked_fill matmul min minimum mul ne neg new_full new_ones
+    __and__ __getitem__ abs add and_ arange bool cat clamp clone contiguous cos cumsum div embedding
+    eq expand expand_as float floordiv full full_like gather ge getitem gt index_select int
+    interpolate invert le log long lt masked_fill matmul min minimum mul ne neg new_full new_ones
     new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to transpose tril
     triu truediv type_as unsqueeze view where zeros zeros_like
 """)
