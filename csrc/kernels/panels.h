@@ -30,7 +30,7 @@ TORCHPLAN_INLINE Vec widen_halves(const float* from) {
 #elif defined(__F16C__) && !defined(TORCHPLAN_WIDE)
   return _mm256_cvtph_ps((__m128i)halves);
 #elif defined(__aarch64__) && !defined(TORCHPLAN_WIDE)
-  return vcvt_f32_f16((float16x4_t)halves);
+  return (Vec)vcvt_f32_f16((float16x4_t)halves);
 #else
   // A denormal counts the last places of 0.5. No float is denormal on the way, to be flushed.
   const IntVec all = __builtin_convertvector(halves, IntVec), size = all & 0x7fff;
