@@ -149,3 +149,9 @@ def test_a_thousand_shapes_leave_nothing_behind(made):
     before = objects_after(range(2, 200))
     assert objects_after(range(200, 1200)) < before + 200
     assert made() == (1, 1)
+
+
+def test_a_size_that_is_one_at_first():
+    model, stock = captured(nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(2)))
+    for side in (16, 4, 12):
+        assert_like_stock(model, stock, torch.randn(2, 3, side, side))

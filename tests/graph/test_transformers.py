@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from fusing import assert_like_stock, captured, graphs, instructions
 from support import Call, assert_close, tune_regardless
-from torch import nn
+from torch import Tensor, nn
 
 import torchplan
 
@@ -247,3 +247,61 @@ def test_tuning_races_a_graph_against_the_fast_path():
     tune_regardless(model, x)
     assert_like_stock(model, stock, x)
     assert graphs(model, x)[""]["native_calls"] == 1
+
+
+@torch.no_grad()
+def test_dropout_in_written_attention_still_drops():
+    def attend(self, x):
+        heads = self.fc(x).unflatten(2, (2, 4)).transpose(1, 2)
+        return self.drop((heads @ heads.transpose(2, 3)).softmax(-1)) @ heads
+
+    x, results = torch.randn(2, 5, 8), []
+    for model in captured(Call(attend, fc=nn.Linear(8, 8), drop=nn.Dropout(0.5))):
+        model.drop.train()
+        torch.manual_seed(1)
+        results.append(model(x))
+    assert_close(*results)
+
+
+def _set_data(self, x, other):
+    self.state.data = self.fc(x)
+    return self.fc(x) + self.state.sin()
+
+
+def _update_statistics(self, x, other):
+    return self.norm(self.fc(x)) + self.norm.running_mean.sin()
+
+
+def _write_to_an_alias(self, x, other):
+    x.add_(self.fc(x))
+    return self.fc(x) + other.sin()
+
+
+@pytest.mark.parametrize("forward", [_set_data, _update_statistics, _write_to_an_alias])
+@torch.no_grad()
+def test_a_torch_call_never_moves_before_a_write_that_it_would_see(forward):
+    parts = {"fc": nn.Linear(8, 8), "norm": nn.BatchNorm1d(8), "state": torch.randn(3, 8)}
+    models, x = captured(Call(forward, **parts)), torch.randn(3, 8)
+    for model in models:
+        model.norm.train()
+    for alias in (torch.clone, Tensor.detach):
+        assert_close(*(model(own := x.clone(), alias(own)) for model in models))
+
+
+class _OwnLayer(nn.TransformerEncoderLayer):
+    def forward(self, src, src_mask=None, **_):
+        return F.scaled_dot_product_attention(self.linear2(self.linear1(src)), src, src, src_mask)
+
+
+def test_an_encoders_own_layers_get_stocks_masks():
+    encoder = nn.TransformerEncoder(_OwnLayer(16, 4, 24), 2, enable_nested_tensor=False)
+    model, stock = captured(encoder)
+    assert_like_stock(model, stock, torch.randn(2, 5, 16), torch.eye(5, dtype=torch.bool))
+
+
+def test_a_write_to_one_filter_or_channel_of_part_of_a_weight_is_seen():
+    model, stock = captured(Call(lambda self, x: x @ self.w[1], w=torch.randn(4, 128, 256)))
+    for at in range(3, 128, 25):
+        for index in ((1, slice(None), at), (1, at)):
+            model.w.data[index] = stock.w.data[index] = at / 100
+            assert_like_stock(model, stock, torch.randn(2, 128))

@@ -91,7 +91,8 @@ def _encoder_layer(
     parts = (self.self_attn, self.linear1, self.linear2, self.norm1, self.norm2)
     kinds = (nn.MultiheadAttention, nn.Linear, nn.Linear, nn.LayerNorm, nn.LayerNorm)
     assert type(self) is nn.TransformerEncoderLayer and tuple(map(type, parts)) == kinds
-    assert not (self.training or is_causal) and src.is_contiguous()
+    assert not any(it.training for it in (self, self.dropout, self.dropout1, self.dropout2))
+    assert src.is_contiguous() and not is_causal
     usual = (F.relu, nn.ReLU) if self.activation_relu_or_gelu == 1 else (F.gelu, nn.GELU)
     kind = type(self.activation) if isinstance(self.activation, nn.Module) else self.activation
     assert not self.activation_relu_or_gelu or kind in usual
@@ -114,6 +115,7 @@ def _encoder(
     """With padding, stock may drop the padded positions and give zeros there."""
     assert not is_causal and (src_key_padding_mask is None or not self.use_nested_tensor)
     for layer in self.layers:
+        assert type(layer) is nn.TransformerEncoderLayer  # stock gives others their masks otherwise
         src = layer(src, src_mask=mask, is_causal=False, src_key_padding_mask=src_key_padding_mask)
     return src if self.norm is None else self.norm(src)
 

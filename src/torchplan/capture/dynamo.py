@@ -105,7 +105,11 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
             module.graph.erase_node(node)
         return lambda *_: None
 
-    with _dynamo(names), _standing_in(twins), _expecting_other_lengths([*args, *kwargs.values()]):
+    with (
+        _dynamo(names),
+        _standing_in(twins),
+        _expecting_other_lengths(twins, [*args, *kwargs.values()]),
+    ):
         closure: Any = ()
         output: Any = convert_frame.compile_frame(
             code, scope, arguments, vars(builtins), closure, backend, True, set()
@@ -179,8 +183,8 @@ def _standing_in(twins: dict[str, nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _expecting_other_lengths(arguments: list[Any]) -> Iterator[None]:
-    """Batches and lengths are symbols from the first capture on, unless the call has an image."""
+def _expecting_other_lengths(twins: dict[str, nn.Module], arguments: list[Any]) -> Iterator[None]:
+    """Batches and lengths are symbols from the first capture on. For images that would be slow."""
     from torch._dynamo.variables import builder
 
     decide = builder._automatic_dynamic
@@ -193,6 +197,7 @@ def _expecting_other_lengths(arguments: list[Any]) -> Iterator[None]:
 
     tensors = (it for it in arguments if isinstance(it, Tensor))
     images = any(it.dim() > 3 and it.is_floating_point() for it in tensors)
+    images |= any(isinstance(it, nn.Conv2d | nn.Conv3d) for it in twins.values())
     with mock.patch.object(builder, "_automatic_dynamic", decide if images else with_symbols):
         yield
 

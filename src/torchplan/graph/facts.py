@@ -25,3 +25,13 @@ class Facts(NamedTuple):
 
 def facts_of(node: Node) -> Facts:
     return node.meta["facts"]
+
+
+def sources_of(node: Node) -> list[Node]:
+    """The nodes without inputs that it is computed from, or else itself."""
+    seen, pending = {node: None}, [node]
+    while pending:
+        found = [it for it in pending.pop().all_input_nodes if it not in seen]
+        seen |= dict.fromkeys(found)
+        pending += found
+    return [it for it in seen if not it.all_input_nodes]

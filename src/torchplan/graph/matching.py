@@ -29,7 +29,8 @@ def bare(value: Any) -> Any:
     """Without the calls that give their argument back."""
     while is_call(value, "to float type_as dropout") and value.args:
         facts, source = facts_of(value), facts_of(value.args[0])
-        idle = facts.tensor == source.tensor or not is_call(value, "dropout") or False in value.args
+        flags = (*value.args[2:3], *map(value.kwargs.get, ("training", "train")))
+        idle = not is_call(value, "dropout") or any(it is False for it in flags)
         if not (idle and facts.ordinary and source.ordinary) or facts.written:
             break
         value = value.args[0]

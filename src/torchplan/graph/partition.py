@@ -29,6 +29,7 @@ _PURE = ops.spellings("""
     new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to transpose tril
     triu truediv type_as unsqueeze view where zeros zeros_like
 """)
+_READING = ops.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b")
 
 
@@ -48,13 +49,17 @@ def writes_in_place(node: Node) -> bool:
 def hoist(graph: Graph) -> None:
     """Moves torch calls to the start, where they cut no segment in two, if they need no layer."""
     known, found = recognise(graph)
-    movable, wanted = set[Node](), set[Node]()
+    movable, readable, wanted = set[Node](), set[Node](), set[Node]()
+    given = {facts_of(it).storage for it in graph.find_nodes(op="placeholder")} - {0}
     for node in graph.nodes:
         pure = node.target in _PURE or facts_of(node).number is not None
         inputs = node.all_input_nodes
-        settled = all(it in movable and not facts_of(it).written for it in inputs)
+        settled = all(it in readable and not facts_of(it).written for it in inputs)
         if node.op == "placeholder" or (pure and settled and "out" not in node.kwargs):
             movable.add(node)
+            readable.add(node)
+        elif _may_write_to(given, node, node in found):  # and inputs may share memory unseen
+            readable = {it for it in readable if facts_of(it).storage not in given}
     for node in reversed(graph.nodes):
         stays = isinstance(known[node], Value) and node not in found and not known[node].constant
         if node in movable and (stays or not wanted.isdisjoint(node.users)):
@@ -62,6 +67,13 @@ def hoist(graph: Graph) -> None:
     first = next(it for it in graph.nodes if it.op != "placeholder" and it not in wanted)
     for node in [it for it in graph.nodes if it in wanted and it.op != "placeholder"]:
         first.prepend(node)
+
+
+def _may_write_to(storages: set[int], node: Node, recognised: bool) -> bool:
+    """An unknown call may do so unseen, as batch norm does in training, or setting `data`."""
+    inputs = [it for it in map(facts_of, node.all_input_nodes) if it.storage in storages]
+    harmless = recognised or node.target in _PURE or node.target in _READING
+    return any(it.written or not harmless for it in inputs)
 
 
 def functionalize(graph: Graph) -> None:

@@ -1,5 +1,6 @@
 """Program: a segment that has been lowered, and its weights."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from torchplan.graph.facts import sources_of
 from torchplan.graph.sizes import decoded
 from torchplan.native import extension, memory, private
 from torchplan.problem import Shape
@@ -39,15 +41,20 @@ class Weights:
 
     def origins(self, node: Node) -> list[Tensor]:
         """The weights that a node is, or is computed from."""
-        if node in self._given:
-            return [self._given[node]]
-        return [it for source in node.all_input_nodes for it in self.origins(source)]
+        return [self._given[it] for it in sources_of(node)]
 
     def unwatched(self, node: Node) -> Any:
         """The same as `value`, for a caller who watches the origins."""
-        if node in self._given:
-            return self._given[node]
-        return call(node, *map_arg((node.args, node.kwargs), self.unwatched))
+
+        @functools.cache
+        def value(it: Node) -> Any:
+            given = self._given.get(it)
+            return call(it, *map_arg((it.args, it.kwargs), value)) if given is None else given
+
+        try:
+            return value(node)
+        finally:
+            value.cache_clear()
 
     def value(self, node: Node) -> Any:
         """Of a weight, or of a node that is computed from weights."""

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from torchplan.candidates.linear.spellings import SPELLINGS, product_in
 from torchplan.graph import composites, ops
-from torchplan.graph.facts import facts_of
+from torchplan.graph.facts import facts_of, sources_of
 from torchplan.graph.matching import Call, Name, Number, bare, is_call, match, shape_of
 
 RESPELT = "respelt"  # a key of a node's meta: the model did not make this call by its name
@@ -72,8 +72,7 @@ def _match_transpose(node: Node) -> dict[str, Any] | None:
 
 
 def _from_weights(node: Node) -> bool:
-    facts, inputs = facts_of(node), node.all_input_nodes
-    return facts.weight or (bool(inputs) and all(map(_from_weights, inputs)))
+    return all(facts_of(it).weight for it in sources_of(node))
 
 
 @_rule
@@ -230,7 +229,8 @@ def _unrepeated(node: Any) -> Node | None:
         return None
     index, source = split.args[1:], split.args[0]
     whole = slice(None)
-    if index not in [(2,), *[((whole, whole, None, *[whole] * n),) for n in range(3)]]:
+    indices = [((whole, whole, None, *[whole] * n),) for n in range(3)]
+    if index not in (indices if is_call(split, "getitem") else [(2,)]):
         return None
     sizes, spread = facts_of(source).sizes, facts_of(wide).sizes
     if len(sizes) != 4 or (*spread[:2], *spread[3:]) != sizes or facts_of(source).written:

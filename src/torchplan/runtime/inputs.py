@@ -8,7 +8,7 @@ from torch.fx import Node
 from torchplan.graph import strided
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import is_symbol
-from torchplan.graph.sizes import Dims, Sizes, now
+from torchplan.graph.sizes import Dims, Sizes, fixed, now
 
 
 def describe(argument: Any) -> Any:
@@ -68,4 +68,5 @@ class Inputs:
             self.exact |= now(shape[axis]) > 1
             return strides[axis]
 
+        fixed([it for it in shape if now(it) == 1])  # such an axis leaves no trace in the strides
         return strided.like(shape, strides, unknown)

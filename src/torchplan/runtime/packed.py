@@ -29,7 +29,9 @@ _MOST_FORMS = 4  # of one weight
 def base_of(weight: Tensor) -> Tensor:
     """The parameter of which a matrix is a view, such as its transpose. Or else itself."""
     base = private.view_base(weight)
-    return base if type(base) is nn.Parameter and base.dim() == weight.dim() == 2 else weight
+    return (
+        base if type(base) is nn.Parameter and weight.dim() == 2 and not weight.is_neg() else weight
+    )
 
 
 def witnesses(weight: Tensor, groups: int) -> Tensor:
@@ -81,6 +83,21 @@ class _Entry:
         with private.unobserved():
             self.watch = memory.Watch(weight, None if in_full else witnesses(weight, groups))
         self.forms: dict[Any, Tensor] = {}
+        self._parts: dict[Any, memory.Watch] | None = None if in_full else {}
+
+    def watches(self, part: Tensor | None) -> list[memory.Watch]:
+        """A matrix that is part of the weight has its own filters and channels to sample."""
+        if (
+            part is None
+            or self._parts is None
+            or (part.numel(), 2) == (self.values.numel(), self.values.dim())
+        ):
+            return [self.watch]
+        key = (part.shape, part.stride(), part.data_ptr())
+        if key not in self._parts:
+            with private.unobserved():
+                self._parts[key] = memory.Watch(part, witnesses(part, 1))
+        return [self.watch, self._parts[key]]
 
 
 class PackedWeights:
@@ -92,8 +109,8 @@ class PackedWeights:
     def packer(self, groups: int, check: WeightCheck) -> Packer:
         def packed(kernel: Kernel, weight: Tensor, guard: Any = None) -> Tensor:
             base = base_of(weight)
-            entry = self.watch(base, groups, check, guard)
             view = base is not weight and (weight.shape, weight.stride(), weight.data_ptr())
+            entry = self.watch(base, groups, check, guard, weight if view else None)
             form = entry.forms.get(key := (kernel.packing, view))
             if form is None:
                 if len(entry.forms) >= _MOST_FORMS * (1 + 2 * bool(view)):
@@ -101,21 +118,36 @@ class PackedWeights:
                 form = entry.forms[key] = pack_anew(
                     kernel, weight.detach() if view else entry.values
                 )
-                if not entry.watch.unchanged():  # a write may yet bring back what the watch saw
+                if not all(
+                    it.unchanged() for it in entry.watches(weight if view else None)
+                ):  # a write may yet bring back what the watch saw
                     self._entries.pop(id(base), None)
             return form
 
         return packed
 
-    def watch(self, weight: Tensor, groups: int, check: WeightCheck, guard: Any) -> _Entry:
+    def watch(
+        self,
+        weight: Tensor,
+        groups: int,
+        check: WeightCheck,
+        guard: Any,
+        part: Tensor | None = None,
+    ) -> _Entry:
         """A `guard` on the weight is made to fail too if its values change, or on `forget`."""
         entry = self._entries.get(id(weight))
         marks = (weight.data_ptr(), private.version(weight), weight.stride(), weight.shape)
-        if entry is None or entry.marks != marks or not entry.watch.unchanged():
+        if (
+            entry is None
+            or entry.marks != marks
+            or not all(it.unchanged() for it in entry.watches(part))
+        ):
             entry = self._renew(weight, groups, check)
+        watches = entry.watches(part)
         if guard:
             guard.entries(self._entries, {id(weight): entry}, [id(weight)])
-            guard.watch(entry.watch.core)
+            for watch in watches:
+                guard.watch(watch.core)
         return entry
 
     def _renew(self, weight: Tensor, groups: int, check: WeightCheck) -> _Entry:

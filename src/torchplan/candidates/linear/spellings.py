@@ -28,7 +28,8 @@ def _matmul(rows: Any, matrix: Any, /) -> Product:
 
 def _einsum(equation: Any, rows: Any, matrix: Any, /) -> Product | None:
     terms = isinstance(equation, str) and re.fullmatch(
-        r"((?:\.\.\.)?\w*)(\w),(\w\w)->\1(\w)", equation.replace(" ", "")
+        r"((?:\.\.\.)?[a-zA-Z]*)([a-zA-Z]),([a-zA-Z][a-zA-Z])->\1([a-zA-Z])",
+        equation.replace(" ", ""),
     )
     if not terms:
         return None
@@ -63,6 +64,7 @@ def product_in(
     outputs, inputs = matrix[:: -1 if product.transposed else 1]
     flat = len(rows) == 2 or getattr(function, "__name__", function) not in ("addmm", "mm")
     fits = flat and rows[-1] == inputs and (product.bias is None or bias == (outputs,))
-    if function is torch.einsum and "..." not in args[0]:
-        fits = fits and len(args[0].replace(" ", "").partition(",")[0]) == len(rows)
+    if function is torch.einsum:
+        named = sum(map(str.isalpha, args[0].partition(",")[0]))
+        fits = fits and (named <= len(rows) if "..." in args[0] else named == len(rows))
     return product if fits else None
