@@ -132,7 +132,7 @@ $(GPU_SITE)/.built: pyproject.toml CMakeLists.txt $(shell find csrc -type f) $(s
 clean:
 	rm -rf build $(VENV)/.kernels
 
-INSTALL = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation
+INSTALL = PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip install -q --no-build-isolation --no-compile
 
 $(VENV)/.tools:
 	$(PYTHON) -m venv $(VENV)

@@ -78,7 +78,7 @@ MODELS = [
         lambda: speech,
         "scaled_dot_product_attention",
         id="whisper",
-        marks=pytest.mark.pretrained,
+        marks=[pytest.mark.pretrained, pytest.mark.sweep],
     ),
     pytest.param(
         from_hub("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h", num_hidden_layers=2, **QUIET),

@@ -1,5 +1,6 @@
 import collections
 import copy
+import fnmatch
 import random
 import re
 
@@ -269,4 +270,5 @@ def test_the_rules_of_a_part_that_was_tuned_by_itself_are_kept_and_saved():
     plan = torchplan.tune(model, image(), deterministic=True)
     other = small_cnn()
     torchplan.apply(other, plan)
-    assert re.search(r"3.conv1 +require .*max_workspace=3.0 MiB", str(torchplan.plan_of(other)))
+    shown = re.findall(r"(\S+) +require .*max_workspace=3.0 MiB", str(torchplan.plan_of(other)))
+    assert any(fnmatch.fnmatch("3.conv1", glob) for glob in shown)

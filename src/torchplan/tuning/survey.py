@@ -55,6 +55,7 @@ class Survey(Observer):
     ) -> None:
         self.holding, self._ledger, self._until = holding, ledger, until
         self._counting = Counting()
+        self._saw_images = False  # until then, nothing is held and no result is followed
         self._useful: set[Site] = set()
         self._exposed: set[Site] = set()
         self.usages: Usages = {}  # since the caller last emptied it
@@ -82,6 +83,7 @@ class Survey(Observer):
     def watch(self, layer: Layer, step: Step, operands: Operands) -> Solver:
         site, conditions = (layer, step.problem), step.conditions
         likes_it = OPERATIONS[step.problem.op].likes_channels_last
+        self._saw_images |= OPERATIONS[step.problem.op].kind not in ("linear", "attention")
         trial = self.ran[site] = Terms().screen(step.candidate, step.problem)
 
         def solver(first: Any, *others: Any) -> Any:
@@ -111,6 +113,8 @@ class Survey(Observer):
         return gate.tolerating(private.operator_watcher(self._operator_gets))
 
     def _operator_gets(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if not self._saw_images:
+            return operator(*args, **kwargs)
         for tensor in tensors_in((args, kwargs)):
             if type(tensor) is Held:
                 self._exposed |= origins_of([tensor])

@@ -29,7 +29,7 @@ _LEAST_GAIN = 1.03
 _UNLIKE = 4  # times the allowance, which rounding in another order does not explain
 _PAIRS = (3, 25)  # the fewest and the most
 _SECONDS = 0.6  # for the pairs of one example, after the fewest
-_SHORT = 0.05
+_SHORT, _LONG, _PLAIN_GAIN = 0.05, 0.8, 1.4
 _BY_LAYER, _CLEAR_GAIN = 7, 1.15  # the most runs without graphs, and what settles it in two
 
 
@@ -159,11 +159,18 @@ def time_against_stock(
             stock = rehearsal.time(example, warm)
         pairs.append((stock, rehearsal.time(example, warm)))
         pair_seconds = time.perf_counter() - started
+        if _is_plain(*pairs[0]):
+            break
     if not pairs:
         return None
     before = statistics.median(stock for stock, _ in pairs)
     planned = before / statistics.median(stock / ours for stock, ours in pairs)
     return Comparison(before, planned, by_layer=_time_by_layer(rehearsal, example, warm, deadline))
+
+
+def _is_plain(slow: float, fast: float) -> bool:
+    """Whether one pair of long runs settles it."""
+    return slow > _PLAIN_GAIN * fast and slow > _LONG
 
 
 def _time_by_layer(
@@ -173,7 +180,9 @@ def _time_by_layer(
     while _has_graphs(rehearsal) and len(ratios) < _BY_LAYER and time.perf_counter() < deadline:
         with without_graphs(rehearsal.model):
             by_layer = rehearsal.time(example, warm or not ratios)
-        ratios.append(by_layer / rehearsal.time(example, warm))
+        ratios.append(by_layer / (planned := rehearsal.time(example, warm)))
+        if _is_plain(by_layer, planned):
+            return ratios[-1]
         if len(ratios) > 1 and min(ratios) > _CLEAR_GAIN:
             break
     return statistics.median(ratios) if len(ratios) > 1 else None

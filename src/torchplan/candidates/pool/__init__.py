@@ -18,7 +18,8 @@ _CANDIDATES = [
     Scatter(),
     Onednn(),
     Separable(_STOCK, _AVERAGES),
-    Upcast(_STOCK, PoolProblem.elements, _AVERAGES),  # some of ATen's sum in the narrow type
+    # Some of ATen's sum in the narrow type. Its avg_pool3d has no such form on the CPU.
+    Upcast(_STOCK, PoolProblem.elements, tuple(it for it in _AVERAGES if it != "avg_pool3d")),
 ]
 
 OPERATIONS = [Pooling(name, _CANDIDATES) for name in NAMES]
