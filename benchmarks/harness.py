@@ -5,7 +5,30 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 
+from torchplan.errors import summarize
+
+Runner = Callable[[], object]
+
+TOLERANCE = 1e-3  # on Whisper, rounding alone brings every peer close to 1e-4
 _PAUSE, _MOST_PAUSES = 0.02, 15
+
+
+def set_up(
+    makers: Mapping[str, Callable[[], Runner]], error_of: Callable[[Runner], float]
+) -> tuple[dict[str, Runner], dict[str, str]]:
+    """The peers that give the right answer, and what is wrong with each of the others."""
+    runners, faults = {}, {}
+    for name, make in makers.items():
+        try:
+            error = error_of(run := make())
+        except Exception as failure:
+            faults[name] = f"fails: {summarize(failure)}"
+            continue
+        if error < TOLERANCE:
+            runners[name] = run
+        else:
+            faults[name] = f"wrong: it is off by {error:.0e} of the largest output"
+    return runners, faults
 
 
 def _wait_for_quiet() -> None:

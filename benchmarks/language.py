@@ -16,15 +16,11 @@ import harness
 import torch
 import transformers
 from language_work import PEERS, USUAL, WORK, Work
-from peers import Runner
 from torch import nn
 
 import torchplan
 from torchplan.accuracy import relative_error
-from torchplan.errors import summarize
 from torchplan.machine import Machine
-
-TOLERANCE = 1e-3  # as in models.py. On Whisper, rounding alone brings every peer close to 1e-4
 
 
 def difference(answer: Any, expected: Any) -> float:
@@ -43,25 +39,6 @@ def _planned(work: Work, budget: float | None) -> tuple[nn.Module, float, float]
     torchplan.apply(served, plan)
     work.call(served)
     return served, middle - start, time.perf_counter() - middle
-
-
-def _set_up(
-    work: Work, names: Collection[str], folder: Path, expected: Any
-) -> tuple[dict[str, Runner], dict[str, str]]:
-    """The peers that give the right answer, and what is wrong with each of the others."""
-    runners, faults = {}, {}
-    for name in filter(names.__contains__, work.peers):
-        try:
-            run = work.peers[name](folder / name)
-            error = difference(run(), expected)
-        except Exception as failure:
-            faults[name] = f"fails: {summarize(failure)}"
-            continue
-        if error < TOLERANCE:
-            runners[name] = run
-        else:
-            faults[name] = f"wrong: it is off by {error:.0e}"
-    return runners, faults
 
 
 def _on_unseen(work: Work, served: nn.Module, rounds: int) -> tuple[dict[str, float], float, str]:
@@ -86,7 +63,12 @@ def _print_row(
     """Returns the notes on it."""
     work = WORK[name]()
     expected = work.call(work.model)
-    runners, faults = _set_up(work, peers, folder / name, expected)
+    makers = {
+        it: functools.partial(make, folder / name / it)
+        for it, make in work.peers.items()
+        if it in peers
+    }
+    runners, faults = harness.set_up(makers, lambda run: difference(run(), expected))
     notes = [f"{peer} on {name}, {fault}" for peer, fault in faults.items()]
     served, tuning, first_call = _planned(work, budget)
     if work.unseen:
@@ -97,7 +79,7 @@ def _print_row(
         own = {each: functools.partial(work.call, model) for each, model in models.items()}
         seconds, error = harness.interleaved(own | runners, rounds, 0.15), 0.0
     error = max(error, difference(work.call(served), expected))
-    assert error < TOLERANCE, f"torchplan is off by {error:.0e} on {name}"
+    assert error < harness.TOLERANCE, f"torchplan is off by {error:.0e} on {name}"
 
     ours = seconds.pop("torchplan")
     cells = {peer: f"{1e3 * taken:.2f} ({taken / ours:.2f}x)" for peer, taken in seconds.items()}

@@ -1,6 +1,7 @@
 """Whole models in inference: torchplan against eager PyTorch and the usual exporters."""
 
 import copy
+import functools
 import os
 import statistics
 import sys
@@ -18,7 +19,6 @@ from torch import Tensor, nn
 import torchplan
 from torchplan.accuracy import relative_error
 from torchplan.cli.unet import UNet
-from torchplan.errors import summarize
 from torchplan.machine import Machine
 from torchplan.trees import tensors_in
 
@@ -26,7 +26,6 @@ MODELS = (
     "mobilenet_v2,mobilenet_v3_large,shufflenet_v2_x1_0,efficientnet_b0,yolo11n,"
     "resnet18,resnet50,densenet121,convnext_tiny,vgg19,unet"
 )
-_TOLERANCE = 1e-3
 
 
 def _yolo(name: str) -> nn.Module:
@@ -75,25 +74,6 @@ def _error(run: Runner, expected: Tensor) -> float:
     return relative_error(torch.as_tensor(first).reshape(expected.shape), expected)
 
 
-def set_up(
-    names: list[str], model: nn.Module, x: Tensor, expected: Tensor
-) -> tuple[dict[str, Runner], dict[str, str]]:
-    """The peers that give the right answer, and what is wrong with each of the others."""
-    runners, faults = {}, {}
-    for name in names:
-        try:
-            run = PEERS[name](model, x)
-            error = _error(run, expected)
-        except Exception as failure:
-            faults[name] = f"fails: {summarize(failure)}"
-            continue
-        if error < _TOLERANCE:
-            runners[name] = run
-        else:
-            faults[name] = f"wrong: it is off by {error:.0e} of the largest output"
-    return runners, faults
-
-
 def _first_call(model: nn.Module, plan: torchplan.Plan, x: Tensor) -> float:
     fresh = copy.deepcopy(model)
     start = time.perf_counter()
@@ -140,8 +120,9 @@ def main(
         first_call = _first_call(model, torchplan.plan_of(tuned), x)
         contenders = {"torchplan": PEERS["eager"](tuned, x)}
         error = _error(contenders["torchplan"], expected)
-        assert error < _TOLERANCE, f"torchplan is off by {error:.0e} on {name}"
-        runners, faults = set_up(names, model, x, expected)
+        assert error < harness.TOLERANCE, f"torchplan is off by {error:.0e} on {name}"
+        makers = {peer: functools.partial(PEERS[peer], model, x) for peer in names}
+        runners, faults = harness.set_up(makers, functools.partial(_error, expected=expected))
         notes += [f"{peer} on {name}, {fault}" for peer, fault in faults.items()]
 
         seconds = harness.interleaved(contenders | runners, rounds, 0.15)

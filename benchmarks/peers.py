@@ -5,15 +5,14 @@ import subprocess
 import sys
 import tempfile
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from types import ModuleType
 
 import numpy
 import torch
+from harness import Runner
 from torch import Tensor, nn
-
-Runner = Callable[[], object]
 
 
 def eager(model: nn.Module, x: Tensor) -> Runner:

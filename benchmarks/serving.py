@@ -11,7 +11,7 @@ import click
 import harness
 import torch
 import transformers
-from language import TOLERANCE, difference
+from language import difference
 from language_work import MINILM, load, tokens
 from torch import Tensor, nn
 
@@ -43,7 +43,9 @@ def _serve(name: str, batch: dict[str, Tensor], expected: Tensor, start: float) 
         answer = _models[name](**batch)[0]
         calls += 1
     rate = calls / (time.monotonic() - begun)
-    assert (error := difference(answer, expected)) < TOLERANCE, f"{name} is off by {error:.0e}"
+    assert (error := difference(answer, expected)) < harness.TOLERANCE, (
+        f"{name} is off by {error:.0e}"
+    )
     return rate
 
 

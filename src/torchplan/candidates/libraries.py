@@ -13,11 +13,15 @@ NOT_BUILT = "not built into this torch"
 NO_GPU = "there is no CUDA device"
 
 
-def native_refusals(problem: Problem) -> Iterator[str]:
+def native_refusals(problem: Problem, widens: bool = False) -> Iterator[str]:
+    """A kernel that `widens` takes the 16-bit types too."""
     if extension.kernels is None:
         yield extension.missing
     yield from needs("device", "cpu", problem.device)
-    yield from needs("dtype", "float32", problem.dtype)
+    if not widens:
+        yield from needs("dtype", "float32", problem.dtype)
+    elif problem.dtype == "float64":
+        yield "needs dtype float32, float16 or bfloat16, got float64"
 
 
 def cudnn_refusals(problem: Problem) -> Iterator[str]:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Candidate, Kernel, needs
+from torchplan.candidate import Candidate, Kernel
+from torchplan.candidates import libraries
 from torchplan.candidates.attention.backends import SWITCHED_OFF, SWITCHES
 from torchplan.candidates.attention.problem import AttentionProblem
-from torchplan.native import attention, extension
+from torchplan.native import attention
 from torchplan.native.attention import readable
 from torchplan.problem import Layout
 
@@ -21,11 +22,7 @@ class Simd(Candidate[AttentionProblem]):
     native = True
 
     def refusals(self, problem: AttentionProblem) -> Iterator[str]:
-        if extension.kernels is None:
-            yield extension.missing
-        yield from needs("device", "cpu", problem.device)
-        if problem.dtype == "float64":
-            yield "needs dtype float32, bfloat16 or float16, got float64"
+        yield from libraries.native_refusals(problem, widens=True)
         if problem.dropout:
             yield "cannot drop out"
         if not SWITCHES["aten.flash"]():  # it is a kernel of that kind

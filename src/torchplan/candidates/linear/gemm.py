@@ -6,10 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel, needs
+from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.linear.problem import LinearCandidate, LinearProblem, PackingCandidate
-from torchplan.native import extension
 from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
 from torchplan.native.gradient import NativeGradient
 from torchplan.native.pointwise import new_step
@@ -29,11 +28,7 @@ class Adaptive(LinearCandidate):
     native = fuses = True
 
     def refusals(self, problem: LinearProblem) -> Iterator[str]:
-        if extension.kernels is None:
-            yield extension.missing
-        yield from needs("device", "cpu", problem.device)
-        if problem.dtype == "float64":
-            yield "needs dtype float32, float16 or bfloat16, got float64"
+        return libraries.native_refusals(problem, widens=True)
 
     def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
         return "it is made for weights that are packed once" * problem.changing_weights
