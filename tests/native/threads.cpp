@@ -65,7 +65,8 @@ class Model {
                                conv(set.depthwise, 5, kChannels, Blocking::kLarge)}});
     code.push_back(op::Gather{{next(), kChannels, step(), {}, {}}, kPixels, {}, image});
     code.push_back(op::Pool{window(3, 1), {true, false, 0}, next(), image});
-    code.push_back(op::LayerNorm{kPixels, kChannels, 1e-5f, true, vector(), vector(), next(), image});
+    code.push_back(
+        op::LayerNorm{kPixels, kChannels, 1e-5f, true, vector(), vector(), next(), image});
     const Operand places = constant(std::vector<float>(kSide, 7.5f)), whole = next();
     code.push_back(op::Interleave{
         {whole, {whole.buffer, kChannels / 2, kChannels}}, kChannels / 2, kPixels, image});
