@@ -99,8 +99,11 @@ def test_an_additive_bias_keeps_an_encoder_off_its_fast_path(share, tmp_path):
     torchplan.apply(model := copy.deepcopy(stock), tmp_path / "plan.json")
     with torch.no_grad():
         actual = model(x, bias)
+        torchplan.require(model, "*", exclude="fused")  # a graph may have beaten the fast path
+        by_layer = model(x, bias)
         assert rows(model, x)[0]["op"] == "transformer_encoder_layer"  # without one, it stays on
-    assert_close(actual, stock(x, bias))  # with gradients on, stock takes its plain path
+    for each in (actual, by_layer):
+        assert_close(each, stock(x, bias))  # with gradients on, stock takes its plain path
 
 
 @pytest.mark.parametrize(

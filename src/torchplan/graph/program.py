@@ -1,6 +1,5 @@
 """Program: a segment that has been lowered, and its weights."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -29,6 +28,13 @@ def call(node: Node, args: Any, kwargs: Any) -> Any:
     return node.target(*args, **kwargs)
 
 
+def _computed(node: Node, values: dict[Node, Any]) -> Any:
+    if node not in values:
+        arguments = map_arg((node.args, node.kwargs), lambda it: _computed(it, values))
+        values[node] = call(node, *arguments)
+    return values[node]
+
+
 class Weights:
     """What constants are made from. It guards all that they read, from before they read it."""
 
@@ -45,16 +51,7 @@ class Weights:
 
     def unwatched(self, node: Node) -> Any:
         """The same as `value`, for a caller who watches the origins."""
-
-        @functools.cache
-        def value(it: Node) -> Any:
-            given = self._given.get(it)
-            return call(it, *map_arg((it.args, it.kwargs), value)) if given is None else given
-
-        try:
-            return value(node)
-        finally:
-            value.cache_clear()
+        return _computed(node, dict(self._given))
 
     def value(self, node: Node) -> Any:
         """Of a weight, or of a node that is computed from weights."""
