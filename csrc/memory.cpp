@@ -1,6 +1,7 @@
 // Helpers that gain nothing from vectors.
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdio>
 #include <cstring>
 
@@ -15,8 +16,12 @@ namespace torchplan {
 std::uint64_t checksum_at(const void* data, Index width, const Index* offsets, Index count) {
   const char* bytes = static_cast<const char*>(data);
   const auto fold = [&](auto element) {
+    constexpr Index kAhead = 24;  // each is a miss in every cache, and in the TLB
     std::uint64_t sum = 0;
+    for (Index i = 0; i < std::min(kAhead, count); ++i)
+      __builtin_prefetch(bytes + offsets[i] * width);
     for (Index i = 0; i < count; ++i) {
+      __builtin_prefetch(bytes + offsets[std::min(i + kAhead, count - 1)] * width);
       std::memcpy(&element, bytes + offsets[i] * width, sizeof element);
       sum = ((sum << 23 | sum >> 41) ^ element) * 0x9E3779B97F4A7C15u;
     }

@@ -11,37 +11,30 @@ namespace torchplan {
 // caller keeps both arrays alive.
 class Watch {
  public:
-  Watch(const KernelSet& kernels, const void* data, Index width, const Index* offsets, Index count)
-      : kernels_(&kernels),
-        data_(data),
-        width_(width),
-        offsets_(offsets),
-        count_(count),
-        expected_(checksum()) {}
+  Watch() = default;
+  Watch(const KernelSet&, const void* data, Index width, const Index* offsets, Index count);
 
-  bool unchanged() const { return checksum() == expected_; }
+  // Watches what another does too.
+  void add(const Watch&);
 
-  void prefetch() const {
-    __builtin_prefetch(offsets_ ? static_cast<const void*>(offsets_) : data_);
-  }
-
-  // The cache lines that a check reads, at most.
-  Index lines() const { return offsets_ ? count_ : count_ * width_ / 64 + 1; }
+  bool empty() const { return pieces_.empty(); }
+  bool unchanged(Threads) const;
 
  private:
-  std::uint64_t checksum() const {
-    return offsets_ ? checksum_at(data_, width_, offsets_, count_)
-                    : kernels_->checksum(data_, count_ * width_);
-  }
+  // Small enough to be shared out between threads.
+  struct Piece {
+    const KernelSet* kernels;
+    const char* data;
+    const Index* offsets;
+    Index width, count;
+    std::uint64_t expected;
 
-  const KernelSet* kernels_;
-  const void* data_;
-  Index width_;
-  const Index* offsets_;
-  Index count_;
-  std::uint64_t expected_;
+    std::uint64_t checksum() const;
+    void prefetch() const;
+  };
+
+  std::vector<Piece> pieces_;
+  Index lines_ = 0;  // of the cache, that a check reads at most
 };
-
-bool all_unchanged(const std::vector<Watch>&, Threads);
 
 }  // namespace torchplan

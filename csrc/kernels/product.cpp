@@ -94,20 +94,28 @@ void multiply_plainly(const Strip& strip, Scratch scratch) {
 // the time that a panel takes to arrive.
 Method plain_method(const ConvShape& shape) {
   const Index rows = max(rows_of(shape), 1), depth = shape.in_channels;
-  if (rows <= kMostThinRows) return {1, panels_abreast(rows), kTileFloats, multiply_thin};
+  if (rows <= kMostThinRows) {
+    return {1, kMostThinPanels, panels_abreast(rows), rows * kMostThinPanels * kPanelWidth,
+            multiply_thin};
+  }
   const Index block = clamp(caches().second / 2 / depth, 66, 264);
-  return {ceil_div(rows, block), 1, plain_floats(depth), multiply_plainly};
+  return {ceil_div(rows, block), 1, 1, plain_floats(depth), multiply_plainly};
 }
 
 void products(const ConvStage* stages, Index count, bool gated, float* workspace, Threads threads) {
   const Index rows = rows_of(stages->shape), depth = stages->shape.in_channels;
   if (rows == 0) return;
   const Method method = method_for(stages, count);
-  const Index width = method.panels * kPanelWidth, each = private_floats(method, rows);
+  Index all = 0;
+  for (Index at = 0; at < count - gated; ++at) all += Panels::count(stages[at].shape);
+  const Index tasks = round_up(max(ceil_div(all, method.panels), 2 * threads.count), threads.count);
+  const Index panels = round_up(ceil_div(all, tasks), method.unit);
+  const Index width = panels * kPanelWidth, each = private_floats(method, rows);
   const auto strips_of = [&](Index at) { return ceil_div(stages[at].shape.out_channels, width); };
   Index strips = 0;
   for (Index at = 0; at < count; ++at) strips += strips_of(at);
-  const Index work = strips * width * (depth * (rows + kFetchWork) + kFetchWork * rows);
+  const Index work =
+      (all << gated) * kPanelWidth * (depth * (rows + kFetchWork) + kFetchWork * rows);
   const Threads team = worth(threads, work);
   if (gated) strips /= 2;
 
@@ -125,7 +133,7 @@ void products(const ConvStage* stages, Index count, bool gated, float* workspace
                        {stage.shape, stage.operands.packed},
                        depth,
                        part({0, rows}, task / strips, method.blocks),
-                       piece({0, Panels::count(stage.shape)}, strip, method.panels),
+                       piece({0, Panels::count(stage.shape)}, strip, panels),
                        piece({0, stage.shape.out_channels}, strip, width),
                        role,
                        {mine + gates_offset(method), width}},

@@ -50,7 +50,8 @@ struct Scratch {
 
 // A way to compute strips, fitted to a shape.
 struct Method {
-  Index blocks, panels;  // of all rows, and in a strip
+  Index blocks;        // of all rows
+  Index panels, unit;  // in a strip: at most so many, and a multiple of so many
   Index scratch_floats;
   void (*multiply)(const Strip&, Scratch);
 };
@@ -63,7 +64,7 @@ constexpr Index plain_floats(Index depth) { return kTileFloats + depth * kPanelW
 void multiply_plainly(const Strip&, Scratch);
 
 // One or two rows take several panels at once, to have enough sums and enough reads under way.
-constexpr int kMostThinRows = 2;
+constexpr int kMostThinRows = 2, kMostThinPanels = 64;
 constexpr int panels_abreast(Index rows) { return max(8 / kTileVecs / rows, 1); }
 void multiply_thin(const Strip&, Scratch);
 

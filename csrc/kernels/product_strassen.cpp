@@ -210,7 +210,7 @@ Method strassen_method(const ConvShape& shape) {
   const bool pays = rows >= kFewestRows && min(depth, shape.out_channels) >= kFewestChannels;
   if (!pays || depth % (2 * kLanes)) return plain_method(shape);
   const Index blocks = ceil_div(rows, clamp(3 * caches().second / depth, 132, 264));
-  return {blocks, 2, Pairs::floats(ceil_div(rows, blocks), depth), multiply_in_pairs};
+  return {blocks, 2, 2, Pairs::floats(ceil_div(rows, blocks), depth), multiply_in_pairs};
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -30,19 +30,14 @@ TORCHPLAN_INLINE void for_each_channel(Index depth, Step step, Between between) 
   for (; k < depth; ++k) step(k);
 }
 
+// Takes the `first` of the strip's panels, and others that are `gap` apart.
 template <Form Kind, int Rows>
-void thin_tile(const Strip& strip, float* sums) {
+void thin_tile(const Strip& strip, Index first, Index gap, Pixels<float> sums) {
   constexpr int kPanels = panels_abreast(Rows), kRow = row_floats(Kind);
   const Pixels<const float> inputs = strip.inputs(0);
   const float* panels[kPanels];
   for (int p = 0; p < kPanels; ++p)
-    panels[p] = strip.packed.at(min(strip.panels.begin + p, strip.panels.end - 1));
-  // Near its end, each panel's prefetches go on to the one that takes its place in the next strip.
-  // They gain 15% on 16-bit weights, and lose 5% on floats, which the processor fetches in time.
-  constexpr Index kDistance = 128;
-  const Index floats = strip.packed.panel_floats();
-  const bool more = strip.packed.has(strip.panels.end + kPanels - 1);
-  const Index jump = more ? (kPanels - 1) * floats : -kDistance;
+    panels[p] = strip.packed.at(min(strip.panels.begin + first + p * gap, strip.panels.end - 1));
   RegisterTile<Rows, kPanels * kTileVecs> tile;
   const auto step = [&](Index k) __attribute__((always_inline)) {
     TORCHPLAN_UNROLL
@@ -59,13 +54,22 @@ void thin_tile(const Strip& strip, float* sums) {
     }
   };
   for_each_channel(strip.depth, step, [&](Index k) __attribute__((always_inline)) {
+    // This gains 15% on 16-bit weights, and loses 5% on floats, which the processor fetches in
+    // time.
+    constexpr Index kDistance = 128;
     if (Kind == Form::kFloat) return;
-    const Index ahead = k * kRow + kDistance, at = ahead < floats ? ahead : ahead + jump;
     TORCHPLAN_UNROLL
     for (const float* panel : panels)
-      fetch<kStride * kRow, kFirstCache>(std::uintptr_t(panel) + at * sizeof(float));
+      fetch<kStride * kRow, kFirstCache>(std::uintptr_t(panel + k * kRow) + 4 * kDistance);
   });
-  tile.write(sums, kPanels * kPanelWidth);
+  TORCHPLAN_UNROLL
+  for (int r = 0; r < Rows; ++r) {
+    TORCHPLAN_UNROLL
+    for (int v = 0; v < kPanels * kTileVecs; ++v) {
+      const Index out = (first + v / kTileVecs * gap) * kPanelWidth + v % kTileVecs * kLanes;
+      store(from_pixel(sums, r, out).data, tile.sum[r][v]);
+    }
+  }
 }
 
 // How far a pass has got.
@@ -74,12 +78,13 @@ struct Progress {
   Index row;
   std::uintptr_t next_weights;
   Index pace;  // their bytes for each stride
+  Index part;  // or if this is not 0, those of each of kStride parts of so many bytes
 };
 
 template <int Rows, Form Kind, bool Forms, Sign Second>
 TORCHPLAN_INLINE void accumulate(RegisterTile<Rows, kTileVecs>& tile, const Pass& pass,
                                  Progress& progress) {
-  constexpr int kRow = row_floats(Kind), kLineBytes = kLineFloats * sizeof(float);
+  constexpr int kRow = row_floats(Kind);
   const auto [inputs, stride] = pass.inputs;
   const float* rows[Rows];
   TORCHPLAN_UNROLL
@@ -106,11 +111,14 @@ TORCHPLAN_INLINE void accumulate(RegisterTile<Rows, kTileVecs>& tile, const Pass
   // The next tile's rows are fetched as if they were dense.
   const float* next_rows = inputs + min(progress.row + Rows, pass.input_rows - Rows) * stride;
   std::uintptr_t next_weights = progress.next_weights;
-  const Index pace = progress.pace;
+  const Index pace = progress.pace, part = progress.part;
   for_each_channel(pass.depth, step, [&](Index) __attribute__((always_inline)) {
-    fetch<kLineFloats, kSecondCache>(next_weights);
-    if (__builtin_expect(pace > kLineBytes, false))
-      fetch<kStride * kRow - kLineFloats, kSecondCache>(next_weights + kLineBytes);
+    if (__builtin_expect(part, 0)) {
+      TORCHPLAN_UNROLL
+      for (int at = 0; at < kStride; ++at) fetch<kRow, kSecondCache>(next_weights + at * part);
+    } else {
+      fetch<kLineFloats, kSecondCache>(next_weights);
+    }
     fetch<kStride * Rows, kSecondCache>(std::uintptr_t(next_rows));
     next_weights += pace, next_rows += kStride * Rows;
   });
@@ -157,8 +165,12 @@ void form_factor(const Pass& pass, Progress& progress) {
 
 void multiply(const Pass& pass) {
   Index tiles = ceil_div(pass.rows, kTileRows);
-  const Index pace = ceil_div(pass.next_floats * sizeof(float) * kStride, tiles * pass.depth);
-  Progress progress = {pass.factor, 0, std::uintptr_t(pass.next_weights), pace};
+  // Few rows wait for memory, which is faster in several streams.
+  const Index bytes = pass.next_floats * sizeof(float),
+              pace = ceil_div(bytes * kStride, tiles * pass.depth);
+  Progress progress = {pass.factor, 0, std::uintptr_t(pass.next_weights), pace, 0};
+  if (pace > kLineFloats * Index(sizeof(float)))
+    progress.pace = ceil_div(pace, kStride), progress.part = bytes / kStride;
   const bool is_ready = pass.factor.form == Form::kFloat && pass.factor.sign == Sign::kNone;
   if (!is_ready && pass.rows >= kFewestFormingRows) form_factor(pass, progress), --tiles;
   // The first tiles are one row taller than the others.
@@ -173,14 +185,18 @@ void multiply(const Pass& pass) {
   }
 }
 
+// Each of the panels abreast goes on where the last tile's ended, so memory is read in a few long
+// streams.
 void multiply_thin(const Strip& strip, Scratch scratch) {
-  const Index rows = strip.rows.size();
+  const Index rows = strip.rows.size(), gap = ceil_div(strip.panels.size(), panels_abreast(rows));
+  const Pixels<float> sums = {scratch.floats, kMostThinPanels * kPanelWidth};
   with_form(strip.packed.form(), [&](auto form) {
     with_constant<kMostThinRows>(rows, [&](auto height) {
-      thin_tile<Form(form.value - 1), height.value>(strip, scratch.floats);
+      for (Index first = 0; first < gap; ++first)
+        thin_tile<Form(form.value - 1), height.value>(strip, first, gap, sums);
     });
   });
-  strip.finish(strip.rows, strip.outs, {scratch.floats, panels_abreast(rows) * kPanelWidth});
+  strip.finish(strip.rows, strip.outs, sums);
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA

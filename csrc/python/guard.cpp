@@ -126,7 +126,7 @@ class Guard {
   }
 
   // Its tensor must be in the guard too.
-  void watch(const Watch& watch) { watches_.push_back(watch); }
+  void watch(const Watch& watch) { values_.add(watch); }
 
   bool holds(nb::handle subject, int threads) const {
     // A pass has pushed all this out of the caches, and one miss at a time would take far longer.
@@ -151,9 +151,9 @@ class Guard {
     for (const Tensor& it : tensors_) {
       if (!(TensorState(it.object.ptr(), it.versioned) == it.state)) return false;
     }
-    if (watches_.empty()) return true;
+    if (values_.empty()) return true;
     const nb::gil_scoped_release unlocked;
-    return all_unchanged(watches_, team(threads));
+    return values_.unchanged(team(threads));
   }
 
   // For the cycle collector: a hook on a weight, say, can lead back to the guard's owner.
@@ -191,7 +191,7 @@ class Guard {
   std::vector<Kind> kinds_;
   std::vector<Dictionary> dictionaries_;
   std::vector<Tensor> tensors_;
-  std::vector<Watch> watches_;
+  Watch values_;
 };
 
 }  // namespace
@@ -205,7 +205,7 @@ void bind_guards(nb::module_& module) {
              new (self)
                  Watch(kernels, floats(data), width, reinterpret_cast<Index*>(offsets), count);
            })
-      .def("unchanged", &Watch::unchanged);
+      .def("unchanged", [](const Watch& self) { return self.unchanged({nullptr, 1}); });
   nb::class_<Guard>(module, "Guard", nb::type_slots(slots))
       .def(nb::init<>())
       .def("entries", &Guard::entries, maybe, arg, maybe)

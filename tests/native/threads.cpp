@@ -79,7 +79,7 @@ class Model {
                                    add({Place::kArgument, 1})});
     for (std::vector<float>& each : constants_) {
       addresses_.push_back(each.data());
-      watches_.emplace_back(set, each.data(), sizeof(float), nullptr, each.size());
+      watch_.add({set, each.data(), sizeof(float), nullptr, Index(each.size())});
     }
   }
 
@@ -87,7 +87,7 @@ class Model {
     const Index room = workspace_size(program, threads.count);
     std::vector<float> output(kImage), arena(arena_floats_ + kPointwiseSlack), workspace(room);
     float* const arguments[] = {input.data(), output.data()};
-    if (!all_unchanged(watches_, threads)) return {};
+    if (!watch_.unchanged(threads)) return {};
     torchplan::run(program, {arena.data(), workspace.data(), room, arguments, addresses_.data()},
                    threads, 0, program.instructions.size(), nullptr);
     return output;
@@ -116,7 +116,7 @@ class Model {
   Index arena_floats_ = 0;
   std::vector<std::vector<float>> constants_;
   std::vector<float*> addresses_;
-  std::vector<Watch> watches_;
+  Watch watch_;
 };
 
 }  // namespace

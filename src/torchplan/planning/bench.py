@@ -124,12 +124,15 @@ class Bench:
         else:
             self._packer = None
         self._packed: dict[str, Tensor] = {}
+        self._packing_seconds = 0.0
         self._weights_read: dict[str, Tensor] = {}
         self._kernels: dict[str, Kernel] = {}
         self._solvers: dict[str, Solver] = {}
         self._stock_result: Any = None
         self._frugal = terms.room is not None  # it keeps nothing of one candidate for the next
-        self.first_runs: dict[str, float] = {}  # seconds, of those that have been checked
+        self.first_runs: dict[
+            str, float
+        ] = {}  # seconds without packing, of those that were checked
 
     def on_copies(self) -> "Bench":
         operands = tuple(map(_copied, self._operands))
@@ -157,7 +160,9 @@ class Bench:
         if self._packer or self.problem.changing_weights:
             return (self._packer or pack_anew)(kernel, weight)
         if kernel.packing not in self._packed:
+            start = time.perf_counter()
             self._packed[kernel.packing] = pack_anew(kernel, weight)
+            self._packing_seconds += time.perf_counter() - start
         self._weights_read[name] = self._packed[kernel.packing]
         return self._weights_read[name]
 
@@ -218,7 +223,9 @@ class Bench:
         operands = tuple(map(_copied, self._operands)) if guarded else self._operands
         judge, tolerance = self._judge, self.terms.tolerance(self.problem)
         try:
-            self.first_runs[candidate.name], result = self._run(candidate, operands)
+            self._packing_seconds = 0.0
+            seconds, result = self._run(candidate, operands)
+            self.first_runs[candidate.name] = max(seconds - self._packing_seconds, seconds / 100)
             trial.error = judge(result)
             if guarded and (breach := _breach(result, operands, self._operands)):
                 trial.reject("wrong", breach)
