@@ -207,6 +207,14 @@ struct LayerNorm {
   bool centres = true;  // or else it is RMS norm, which leaves the mean in
 };
 
+// A pixel for each index: that row of the table, through a step. The residual may be null.
+struct Lookup {
+  Index pixels, channels, entries;
+  const Index* indices;
+  Pixels<const float> table;
+  Pointwise step;
+};
+
 // [batch][head][position][feature] with dense features. A stride is 0 along a broadcast axis.
 template <class Element>
 struct Heads {
@@ -342,6 +350,8 @@ struct KernelSet {
   // Several of those on one input, in the largest of their workspaces. If `gated`, there are two of
   // one width, and only the second's output is written: the product of both results.
   void (*products)(const ConvStage*, Index count, bool gated, float* workspace, Threads);
+  // Gives false if an index is outside the table.
+  bool (*look_up)(const Lookup&, Pixels<const float> residual, Pixels<float> output, Threads);
 };
 
 // The sets that this processor can run, best first, ending in a null.

@@ -105,6 +105,12 @@ struct LayerNorm {
   Operand weight, bias, input, output;
 };
 
+struct Lookup {
+  Index pixels, channels, entries;
+  Pointwise step;
+  Operand indices, table, residual, output;  // `indices` has no offset
+};
+
 struct Heads {
   Operand first;
   Index batch, head, position;
@@ -124,7 +130,7 @@ struct Rotate {
 
 using Instruction =
     std::variant<op::Conv, op::Banded, op::Products, op::Gather, op::Pool, op::Elementwise,
-                 op::Interleave, op::Resize, op::LayerNorm, op::Attention, op::Rotate>;
+                 op::Interleave, op::Resize, op::LayerNorm, op::Lookup, op::Attention, op::Rotate>;
 
 struct Program {
   const KernelSet* kernels;
@@ -150,7 +156,8 @@ Index banded_length(const KernelSet&, const std::vector<op::Conv>&, int threads)
 Index banded_length(const KernelSet&, std::vector<op::Conv>, const std::vector<Index>& sizes,
                     int threads);
 
-// Runs instructions `first` to `end`. Unless `seconds` is null, it gets the time of each.
+// Runs instructions `first` to `end`. Unless `seconds` is null, it gets the time of each. It throws
+// std::out_of_range for an index outside its table.
 void run(const Program&, const Frame&, Threads, Index first, Index end, double* seconds);
 
 }  // namespace torchplan

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <chrono>
+#include <stdexcept>
 
 #include "program.h"
 
@@ -81,6 +82,18 @@ class Executor {
     kernels_.layer_norm(
         {it.pixels, it.channels, at(it.weight), at(it.bias), it.epsilon, it.centres},
         {at(it.input), it.input.stride}, pixels(it.output), threads_);
+  }
+
+  void operator()(const op::Lookup& it) const {
+    const Lookup lookup = {it.pixels,
+                           it.channels,
+                           it.entries,
+                           reinterpret_cast<const Index*>(at(it.indices)),
+                           {at(it.table), it.channels},
+                           resolved(it.step)};
+    if (!kernels_.look_up(lookup, {at(it.residual), it.residual.stride}, pixels(it.output),
+                          threads_))
+      throw std::out_of_range("index out of range in self");
   }
 
   void operator()(const op::Attention& it) const {

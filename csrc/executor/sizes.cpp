@@ -60,6 +60,7 @@ class Sizer {
   void operator()(op::LayerNorm& it) const {
     all(it.pixels, it.channels, it.weight, it.bias, it.input, it.output);
   }
+  void operator()(op::Lookup& it) const { all(it.pixels, it.step, it.residual, it.output); }
   void operator()(op::Attention& it) const {
     AttentionShape& s = it.shape;
     all(s.batch, s.heads, s.key_heads, s.queries, s.keys, s.depth, s.value_depth);

@@ -34,6 +34,7 @@ std::uint64_t checksum(const void* data, Index bytes);
 void products(const ConvStage*, Index count, bool gated, float* workspace, Threads);
 void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);
 void interleave(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
+bool look_up(const Lookup&, Pixels<const float> residual, Pixels<float> output, Threads);
 void resize(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
 void rotate(const RotationShape&, Heads<const float> input, Heads<const float> cosines,
             Heads<const float> sines, Heads<float> output, Threads);

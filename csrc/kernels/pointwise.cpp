@@ -1,6 +1,7 @@
 #include "pointwise.h"
 
 #include "bands.h"
+#include "kernels.h"
 
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
@@ -126,6 +127,21 @@ void gather_all(const Gather& gather, const float* residual, float* output, Inde
                    from_pixel<const float>({residual, strides.residual}, some.begin));
     }
   });
+}
+
+bool look_up(const Lookup& it, Pixels<const float> residual, Pixels<float> output,
+             Threads threads) {
+  bool inside = true;
+  for_each_band(threads, it.pixels, 2 * it.pixels * it.channels, [&](Range mine) {
+    for (Index pixel = mine.begin; pixel < mine.end; ++pixel) {
+      const Index entry = it.indices[pixel];
+      if (entry < 0 || entry >= it.entries)
+        return __atomic_store_n(&inside, false, __ATOMIC_RELAXED);
+      apply_step(it.step, {0, it.channels}, 1, from_pixel(it.table, entry),
+                 from_pixel(residual, pixel), from_pixel(output, pixel));
+    }
+  });
+  return inside;
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA

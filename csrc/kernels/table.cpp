@@ -27,7 +27,7 @@ constexpr KernelSet kKernels = [] {
   set.batch_norm = &kBatchNorm, set.recurrent = &kRecurrent;
   set.gather = gather_all, set.transpose = transpose, set.checksum = checksum;
   set.elementwise = elementwise, set.interleave = interleave;
-  set.resize = resize, set.layer_norm = layer_norm;
+  set.resize = resize, set.layer_norm = layer_norm, set.look_up = look_up;
   set.attention = &kAttention, set.rotate = rotate;
   set.product = &kProduct, set.strassen_product = &kStrassenProduct, set.products = products;
   return set;

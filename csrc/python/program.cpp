@@ -1,4 +1,4 @@
-// Python's view of the executor. torchplan/graph/lower.py makes the instructions.
+// Python's view of the executor. torchplan/graph/lower makes the instructions.
 #include "executor/program.h"
 
 #include <nanobind/stl/variant.h>
@@ -68,6 +68,7 @@ void bind_instructions(nb::module_& module) {
   bind_fields<op::Gather, op::Input, Index, O, O>(module, "Gather");
   bind_fields<op::Interleave, std::vector<O>, Index, Index, O>(module, "Interleave");
   bind_fields<op::LayerNorm, Index, Index, float, bool, O, O, O, O>(module, "LayerNorm");
+  bind_fields<op::Lookup, Index, Index, Index, op::Pointwise, O, O, O, O>(module, "Lookup");
   bind_fields<op::Products, std::vector<op::Conv>, bool>(module, "Products");
   using H = op::Heads;
   bind_fields<H, O, Index, Index, Index>(module, "Heads");

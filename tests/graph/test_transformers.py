@@ -52,6 +52,67 @@ def test_an_encoder_is_one_program_for_every_batch_and_length(attention, made):
     names = instructions(lambda: model(**batch))
     block = ["linear+linear+linear", "scaled_dot_product_attention", "linear", "layer_norm"]
     assert names[-14:] == [*block, "linear", "linear", "layer_norm"] * 2
+    assert names[:-14] == ["embedding"] * 3 + ["add", "layer_norm"]
+
+
+class TestEmbeddings:
+    @pytest.fixture(autouse=True)
+    def no_gradients(self):
+        with torch.no_grad():
+            yield
+
+    def models(self, forward=lambda m, ids: m.out(m.words(ids) * 3 + m.kinds(ids % 2)), **options):
+        words = nn.Embedding(900, 21, padding_idx=1, **options)
+        parts = {"kinds": nn.Embedding(2, 21), "out": nn.Linear(21, 5), "conv": nn.Conv1d(21, 4, 3)}
+        return captured(Call(forward, words=words, **parts))
+
+    def test_the_scale_and_the_sum_take_no_pass_of_their_own(self):
+        model, stock = self.models()
+        ids = torch.randint(900, (4, 700))
+        for each in (
+            ids,
+            ids[:, ::3],
+            ids[:1, :9].expand(3, 9),
+            ids.T,
+            ids[0],
+            ids[0, 0],
+            ids.int(),
+        ):
+            assert_like_stock(model, stock, each)
+        assert instructions(model, ids) == ["embedding", "embedding", "linear"]
+
+    def test_one_may_feed_a_convolution(self):
+        model, stock = self.models(lambda m, ids: m.conv(m.words(ids).transpose(1, 2).relu()))
+        assert_like_stock(model, stock, torch.randint(900, (2, 30)))
+
+    @pytest.mark.parametrize("index", [-1, 900, 2**40, -(2**62)])
+    def test_an_index_outside_the_table_raises_as_in_stock(self, index):
+        model, stock = self.models()
+        ids = torch.randint(900, (4, 700))
+        wrong = ids.clone()
+        wrong[3, 650] = index
+        for _ in range(2):
+            with pytest.raises(IndexError, match="index out of range"):
+                model(wrong)
+            assert_like_stock(model, stock, ids)
+
+    def test_any_write_to_the_table_is_followed(self):
+        models, ids = self.models(), torch.arange(900).view(3, 300)
+        assert_like_stock(*models, ids)
+        for change in (
+            lambda weight: weight.data[432, 7].add_(50),
+            lambda weight: setattr(weight, "data", weight * 2),
+            lambda weight: setattr(weight, "data", weight.T.contiguous().T),
+            lambda weight: weight.data[433, 8].add_(50),
+        ):
+            for each in models:
+                change(each.words.weight)
+            assert_like_stock(*models, ids)
+
+    def test_max_norm_still_changes_the_table(self):
+        model, stock = self.models(max_norm=0.5)
+        assert_like_stock(model, stock, torch.randint(900, (2, 30)))
+        assert_close(model.words.weight, stock.words.weight)
 
 
 @pytest.mark.parametrize("make", [llama, gpt2])

@@ -7,6 +7,7 @@ from support import assert_close, candidates, conv, image, ran, rows
 from torch import nn
 
 import torchplan
+from torchplan.candidate import Kernel
 from torchplan.candidates import OPERATIONS
 from torchplan.candidates.conv.stock import Stock
 from torchplan.planning import bench
@@ -91,6 +92,18 @@ def test_clear_losers_drop_out_early(rival):
     )
     torchplan.tune(conv().eval(), image())
     assert (hopeless.calls, slow.calls) == (1, 2) and fast.calls > close.calls > 5
+
+
+def test_slow_packing_does_not_count_against_a_kernel(rival, clock):
+    def pack(weight):
+        clock.now += 1.0
+        return weight.clone()
+
+    def prepare(self, problem, layout):
+        return Kernel(lambda *operands: self.run(problem, *operands), pack)
+
+    rival("mine", 0.5, prepare=prepare)
+    assert winner()["ran"] == "mine"
 
 
 def test_equal_layers_are_timed_once(rival):

@@ -117,10 +117,12 @@ def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
         return Facts()
     first = tensors[0]
     storage = aliases.get(_storage(first), _storage(first))
+    dtype = first.dtype if value is first and first.device.type == "cpu" else None
     return Facts(
         shape=tuple(_hint(first.shape)) if value is first else (),
         sizes=_in_any_call(first.shape) if value is first else (),
-        boolean=value is first and first.dtype is torch.bool and first.device.type == "cpu",
+        boolean=dtype is torch.bool,
+        indices=dtype is torch.int64,
         ordinary=all(map(_is_ordinary, tensors)),
         tensor=id(value),
         storage=storage,

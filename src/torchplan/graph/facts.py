@@ -15,6 +15,7 @@ class Facts(NamedTuple):
     number: Any = None  # the value of a size, or of arithmetic on sizes
     sizes: Any = None  # `shape` or `number` in any call: an int, or Python on the graph's symbols
     boolean: bool = False  # a tensor of bool on the CPU
+    indices: bool = False  # one of int64
     ordinary: bool = False  # float32 on the CPU, with no gradient
     weight: bool = False  # a parameter or a buffer of the captured module
     tensor: int = 0  # equal for nodes that give the same tensor object

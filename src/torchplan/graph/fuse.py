@@ -61,8 +61,8 @@ def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Any, Any])
     weighted = (op for op in reversed(operations) if isinstance(op, ops.Planned) and op.weight)
     groups = [grown(Group(op, op.input, op.result, op.axis, [op])) for op in weighted]
     for op in operations:
-        if isinstance(op, ops.LayerNorm):
-            groups.append(grown(Group(op, op.input, op.result, len(op.input.shape) - 1, [op])))
+        if isinstance(op, ops.LayerNorm | ops.Lookup):
+            groups.append(grown(Group(op, op.input, op.result, len(op.result.shape) - 1, [op])))
         elif op not in taken:
             started = _pointwise(op)
             groups.append(grown(started) if started else Group(op, op.input, op.result, None, [op]))

@@ -169,6 +169,13 @@ class LayerNorm(Op):
     centres: bool = True
 
 
+@dataclass(eq=False)
+class Lookup(Op):
+    """The input has the indices."""
+
+    table: Value
+
+
 Reader = Callable[..., Op | None]
 _READERS: dict[Any, Reader] = {}
 _SPACES = (torch, F, private.built_in_functional, operator)
@@ -231,6 +238,22 @@ def _attention(
         return None
     scale = 1 / math.sqrt(int(query.shape[3])) if scale is None else scale
     return Attend(query, key=key, value=value, mask=attn_mask, causal=is_causal, scale=scale)
+
+
+def _embedding(
+    input: Value,
+    weight: Value,
+    padding_idx: Any = None,
+    max_norm: Any = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Op | None:
+    usual = facts_of(input.node).indices and input.shape and len(weight.shape) == 2
+    return Lookup(input, weight) if usual and weight.constant and max_norm is None else None
+
+
+_READERS[F.embedding] = _embedding
 
 
 def _rotate(input: Value, cosines: Value, sines: Value) -> Op | None:
@@ -477,8 +500,10 @@ def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
     reader = _READERS.get(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
     tensors = [it for it in (node, *node.all_input_nodes) if facts_of(it).shape is not None]
-    masks = reader is _attention  # the only call to take a tensor that is not float32
-    usual = all(facts_of(it).ordinary or (masks and facts_of(it).boolean) for it in tensors)
+    others = [facts for facts in map(facts_of, tensors) if not facts.ordinary]
+    usual = all(
+        it.boolean if reader is _attention else it.indices and reader is _embedding for it in others
+    )
     # Which tensor a call writes to is known only from its first position.
     if not (reader and args and usual) or node not in tensors:
         return None

@@ -25,9 +25,9 @@ BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only se
 _PURE = ops.spellings("""
     __and__ __getitem__ abs add and_ arange bool cat clamp clone contiguous cos cumsum div embedding
     eq expand expand_as float floordiv full full_like gather ge getitem gt index_select int
-    interpolate invert le log long lt masked_fill matmul min minimum mul ne neg new_full new_ones
-    new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to transpose tril
-    triu truediv type_as unsqueeze view where zeros zeros_like
+    interpolate invert le log long lt masked_fill matmul min minimum mod mul ne neg new_full
+    new_ones new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to
+    transpose tril triu truediv type_as unsqueeze view where zeros zeros_like
 """)
 _READING = ops.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b")

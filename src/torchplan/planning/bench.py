@@ -160,9 +160,9 @@ class Bench:
         if self._packer or self.problem.changing_weights:
             return (self._packer or pack_anew)(kernel, weight)
         if kernel.packing not in self._packed:
-            start = time.perf_counter()
+            start = clock()
             self._packed[kernel.packing] = pack_anew(kernel, weight)
-            self._packing_seconds += time.perf_counter() - start
+            self._packing_seconds += clock() - start
         self._weights_read[name] = self._packed[kernel.packing]
         return self._weights_read[name]
 
@@ -225,7 +225,7 @@ class Bench:
         try:
             self._packing_seconds = 0.0
             seconds, result = self._run(candidate, operands)
-            self.first_runs[candidate.name] = max(seconds - self._packing_seconds, seconds / 100)
+            self.first_runs[candidate.name] = seconds - self._packing_seconds
             trial.error = judge(result)
             if guarded and (breach := _breach(result, operands, self._operands)):
                 trial.reject("wrong", breach)

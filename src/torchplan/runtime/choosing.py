@@ -120,7 +120,7 @@ class Choosing:
             if op:
                 op.result = self._known[node]
         if isinstance(value, Tensor) and node.op == "placeholder":
-            if value.dtype not in (torch.float32, torch.bool) or not value.data_ptr():
+            if value.dtype not in (torch.float32, torch.bool, torch.int64) or not value.data_ptr():
                 readers = (it for it in node.users if facts_of(it).shape is not None)
                 self.outside |= dict.fromkeys(readers, "it reads an empty or unusual tensor")
         elif not isinstance(op, ops.Planned):
@@ -206,6 +206,7 @@ class Choosing:
         inputs = {at: it for at, node in tensors if (it := known[node]) in read and not it.constant}
         masks = (at for at, it in inputs.items() if facts_of(it.node).boolean)
         dense = [at for at in masks if self._arguments[at].stride(-1) != 1]
+        dense += (at for at, it in inputs.items() if facts_of(it.node).indices)
         held = [
             at
             for at, (node, result) in enumerate(zip(self._results, self.expected, strict=True))

@@ -86,6 +86,26 @@ def layer_norm(lowering: Lowering, group: Group) -> View:
     return output
 
 
+def look_up(lowering: Lowering, group: Group) -> View:
+    op, axis, operand = group.op, group.axis, lowering.builder.operand
+    assert isinstance(op, ops.Lookup) and axis is not None
+    entries, channels = fixed(op.table.shape)
+    table = lowering.builder.constant(functools.partial(_table, op.table))
+    residual, output = _residual(lowering, group, axis), lowering.target(group.result, axis)
+    sizes = (math.prod(op.input.shape), channels, entries)
+    operands = [operand(lowering.view_of(op.input)), operand(table)]
+    operands += (operand(it, axis) for it in (residual, output))
+    lowering.emit(lowering.core.Lookup(*sizes, _step(lowering, group, channels), *operands), group)
+    return output
+
+
+def _table(value: Value, weights: Weights) -> Tensor:
+    """A weight that can be read where it lies needs no watch."""
+    if value.node.op == "placeholder" and (own := weights.unwatched(value.node)).is_contiguous():
+        return own.detach()
+    return weights.value(value.node).contiguous()
+
+
 def _vector(lowering: Lowering, make: Constant) -> View:
     return lowering.builder.constant(lambda weights: F.pad(make(weights).float(), (0, SLACK)))
 
