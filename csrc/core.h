@@ -67,7 +67,9 @@ enum class Activation {
   kGelu,
   kGeluTanh,
   kSigmoid,
-  kHardsigmoid
+  kHardsigmoid,
+  kBfloat,  // these two round to the nearest number of 16 bits
+  kHalf
 };
 
 // activation(x * scale[channel] + shift[channel] + residual): a bias, a batch norm, an addition and

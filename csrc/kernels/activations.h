@@ -87,6 +87,21 @@ TORCHPLAN_INLINE Vec hard_sigmoid(Vec x) {
   return at_most(at_least(x * (1.0f / 6) + 0.5f, Vec{}), splat(1));
 }
 
+// To the nearest number that lacks so many of the last bits, and in a tie to the even one.
+template <int Dropped>
+TORCHPLAN_INLINE Vec shortened(Vec x) {
+  typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
+  const Bits half = ((Bits)x >> Dropped & 1) + ((1u << (Dropped - 1)) - 1);
+  return x == x ? (Vec)(((Bits)x + half) >> Dropped << Dropped) : x;
+}
+
+// float16's denormal numbers are as far apart as floats are at 0.5.
+TORCHPLAN_INLINE Vec nearest_half(Vec x) {
+  const Vec size = (Vec)((IntVec)x & 0x7fffffff);
+  const Vec usual = size >= 65520.0f ? splat(__builtin_inff()) : shortened<13>(size);
+  return (Vec)((IntVec)(size < 0x1p-14f ? size + 0.5f - 0.5f : usual) | ((IntVec)x ^ (IntVec)size));
+}
+
 template <Activation Kind, class V>
 TORCHPLAN_INLINE V activate(V x, Vec low, Vec high) {
   switch (Kind) {
@@ -104,6 +119,10 @@ TORCHPLAN_INLINE V activate(V x, Vec low, Vec high) {
       return gated(each([](Vec) { return splat(1); }, x), x);
     case Activation::kHardsigmoid:
       return each([](Vec x) { return hard_sigmoid(x); }, x);
+    case Activation::kBfloat:
+      return each([](Vec x) { return shortened<16>(x); }, x);
+    case Activation::kHalf:
+      return each([](Vec x) { return nearest_half(x); }, x);
     case Activation::kGeluTanh:
       break;
   }

@@ -72,7 +72,7 @@ void gather_by_image(const Gather& gather, Range pixels, Range channels, Pixels<
 
 void apply_step(const Pointwise& step, Range channels, Index pixels, Pixels<const float> from,
                 Pixels<const float> residual, Pixels<float> to) {
-  constexpr int kKinds = int(Activation::kHardsigmoid) + 1;
+  constexpr int kKinds = int(Activation::kHalf) + 1;
   with_constant<kKinds>(int(step.activation) + 1, [&](auto kind) __attribute__((always_inline)) {
     for (Index count; pixels > 0; pixels -= count) {
       count = next_group(pixels, kMostAbreast);

@@ -143,7 +143,7 @@ class AnyStep {
         return 1 / (1 + std::exp(-x));
       case Activation::kHardsigmoid:
         return std::clamp(x + 3, 0.0, 6.0) / 6;
-      case Activation::kGeluTanh:
+      default:
         break;
     }
     return x * (1 + std::tanh(std::sqrt(M_2_PI) * (x + 0.044715 * x * x * x))) / 2;

@@ -13,6 +13,7 @@ from torchplan.capture.guards import CaptureError
 from torchplan.capture.tree import Tree
 from torchplan.graph.partition import functionalize, hoist
 from torchplan.graph.rewrite import mark_caches, rewrite
+from torchplan.graph.widen import widen
 from torchplan.native import private
 from torchplan.runtime import caches, gate
 from torchplan.runtime.executable import Layers, executable
@@ -63,6 +64,7 @@ class _Capture:
     def __init__(self, tree: Tree, key: str, args: Any, kwargs: Any) -> None:
         started = time.perf_counter()
         self.trace = dynamo.trace(tree, key, args, kwargs)
+        widen(self.trace.graph)
         rewrite(self.trace.graph)
         mark_caches(self.trace.graph)
         hoist(self.trace.graph)

@@ -118,12 +118,14 @@ def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
     first = tensors[0]
     storage = aliases.get(_storage(first), _storage(first))
     dtype = first.dtype if value is first and first.device.type == "cpu" else None
+    types = {it.dtype if _is_plain(it) else None for it in tensors}
     return Facts(
         shape=tuple(_hint(first.shape)) if value is first else (),
         sizes=_in_any_call(first.shape) if value is first else (),
         boolean=dtype is torch.bool,
         indices=dtype is torch.int64,
-        ordinary=all(map(_is_ordinary, tensors)),
+        ordinary=types == {torch.float32},
+        narrow=first.dtype if types in ({torch.bfloat16}, {torch.float16}) else None,
         tensor=id(value),
         storage=storage,
         whole=_hint(first.numel()) * first.itemsize == _hint(first.untyped_storage().nbytes()),
@@ -131,6 +133,5 @@ def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
     )
 
 
-def _is_ordinary(fake: Tensor) -> bool:
-    plain = type(fake).__name__ == "FakeTensor" and not fake.is_neg()
-    return plain and fake.dtype is torch.float32 and fake.device.type == "cpu"
+def _is_plain(fake: Tensor) -> bool:
+    return type(fake).__name__ == "FakeTensor" and not fake.is_neg() and fake.device.type == "cpu"

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchplan.candidate import FUSED
+from torchplan.choice import AUTO
 from torchplan.native import extension, private
 from torchplan.runtime.gate import PLAIN_TYPES
 from torchplan.runtime.router import ROUTER, Router
@@ -59,6 +61,8 @@ class Tree:
                 return f"{where} is a {type(module).__name__}"
             if name and any(vars(module)[table] for table in HOOK_TABLES):
                 return f"a hook on {where}"
+            if name in self.routers and _has_narrow_pin(self.routers[name], module):
+                return f"a pin on {where}, which has 16 bits"
             state = self._state(name)
             for method in _ON_THE_WAY:
                 if method in state and not (
@@ -132,6 +136,12 @@ class Tree:
                 if is_method_of(self.modules[name], value):
                     state[key] = MethodType(value.__func__, twin)
         return twins, [*weights.values()]
+
+
+def _has_narrow_pin(router: Router, module: nn.Module) -> bool:
+    """A graph would pose float32 problems, which the pin was not meant for."""
+    pinned = any(pin.candidate not in (AUTO, FUSED) for pin in router.layer.plan.pins)
+    return pinned and any(it.itemsize == 2 for it in module.parameters())
 
 
 def _is_usual(weight: Tensor) -> bool:

@@ -17,6 +17,7 @@ class Facts(NamedTuple):
     boolean: bool = False  # a tensor of bool on the CPU
     indices: bool = False  # one of int64
     ordinary: bool = False  # float32 on the CPU, with no gradient
+    narrow: Any = None  # the dtype, of bfloat16 and float16 that are ordinary otherwise
     weight: bool = False  # a parameter or a buffer of the captured module
     tensor: int = 0  # equal for nodes that give the same tensor object
     storage: int = 0  # equal for nodes that share memory

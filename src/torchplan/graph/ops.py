@@ -21,7 +21,7 @@ from torchplan.graph import composites
 from torchplan.graph.facts import facts_of
 from torchplan.graph.sizes import Dims, Size, fixed
 from torchplan.native import pointwise, private
-from torchplan.native.pointwise import ACTIVATIONS, Activation
+from torchplan.native.pointwise import ACTIVATIONS, ROUNDINGS, Activation
 from torchplan.problem import Shape
 
 CACHE = "cache"  # a key of a node's meta: it adds positions to keys or values that the caller keeps
@@ -320,6 +320,9 @@ _reads("hardtanh hardtanh_")(
 _reads("leaky_relu leaky_relu_")(_activation(_leaky_relu))
 _reads("gelu")(_activation(lambda approximate="none": pointwise.gelu(approximate)))
 
+_READERS[composites.rounded] = _activation(lambda dtype: ACTIVATIONS[ROUNDINGS[dtype]])
+_reads("neg")(lambda input: Affine(input, "scale", lambda: (-1, 0)))
+
 _FOLDS: dict[int, Callable[[Any], tuple[Any, Any]]] = {
     ADD: lambda term: (1, term),
     SUBTRACT: lambda term: (1, -term),
@@ -493,6 +496,7 @@ _READERS[composites.rms_norm] = lambda input, epsilon: LayerNorm(input, None, No
 
 # Calls that the executor lacks, and that are made once where they are on weights alone.
 _CONSTANT_ONLY = spellings("rsqrt sqrt reciprocal exp neg pow interpolate matmul norm _weight_norm")
+_CONSTANT_ONLY |= {composites.widened}
 
 
 def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
@@ -524,7 +528,7 @@ def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
 def is_constant(node: Node, known: Mapping[Node, Any]) -> bool:
     facts = facts_of(node)
     if facts.written or not facts.ordinary or node.op == "placeholder":
-        return facts.weight and facts.ordinary and not facts.written
+        return facts.weight and bool(facts.ordinary or facts.narrow) and not facts.written
     inputs = [known[it] for it in node.all_input_nodes]
     if not (inputs and all(isinstance(it, Value) and it.constant for it in inputs)):
         return False

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchplan.graph import ops
+from torchplan.graph import composites, ops
 from torchplan.graph.facts import Facts, facts_of
 from torchplan.graph.ops import Op, Value
 
@@ -28,7 +28,7 @@ _PURE = ops.spellings("""
     interpolate invert le log long lt masked_fill matmul min minimum mod mul ne neg new_full
     new_ones new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to
     transpose tril triu truediv type_as unsqueeze view where zeros zeros_like
-""")
+""") | {composites.widened, composites.rounded}
 _READING = ops.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b")
 

@@ -8,7 +8,8 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
-from torchplan.graph.facts import sources_of
+from torchplan.graph import composites
+from torchplan.graph.facts import facts_of, sources_of
 from torchplan.graph.sizes import decoded
 from torchplan.native import extension, memory, private
 from torchplan.problem import Shape
@@ -35,6 +36,11 @@ def _computed(node: Node, values: dict[Node, Any]) -> Any:
     return values[node]
 
 
+def _viewed(node: Node) -> Node | None:
+    shared = (it for it in node.all_input_nodes if facts_of(it).storage == facts_of(node).storage)
+    return next(shared, None)
+
+
 class Weights:
     """What constants are made from. It guards all that they read, from before they read it."""
 
@@ -50,7 +56,18 @@ class Weights:
         return [self._given[it] for it in sources_of(node)]
 
     def unwatched(self, node: Node) -> Any:
-        """The same as `value`, for a caller who watches the origins."""
+        """The same as `value`, for a caller who watches the origins.
+
+        A view of a weight that was widened keeps its 16 bits, and so stays a view.
+        """
+        first = node
+        while first.target is not composites.widened and (base := _viewed(first)):
+            first = base
+        if (
+            first.target is composites.widened
+            and (weight := first.all_input_nodes[0]) in self._given
+        ):
+            return _computed(node, self._given | {first: self._given[weight]})
         return _computed(node, dict(self._given))
 
     def value(self, node: Node) -> Any:

@@ -12,7 +12,7 @@ Step = Any  # csrc/step.h's Step
 Part = tuple[int, int]  # the address and the channel count of an image
 
 # csrc/core.h's Activation
-CLAMP, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, SIGMOID, HARDSIGMOID = range(8)
+CLAMP, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, SIGMOID, HARDSIGMOID, BFLOAT, HALF = range(10)
 
 
 class Activation(NamedTuple):
@@ -35,8 +35,11 @@ ACTIVATIONS = {
         Activation("gelu_tanh", GELU_TANH),
         Activation("sigmoid", SIGMOID),
         Activation("hardsigmoid", HARDSIGMOID),
+        Activation("round_bfloat16", BFLOAT),
+        Activation("round_float16", HALF),
     )
 }
+ROUNDINGS = {torch.bfloat16: "round_bfloat16", torch.float16: "round_float16"}
 IDENTITY = Activation("", CLAMP, -float("inf"), float("inf"))
 AFFINES = ("batch_norm", "scale", "shift")  # by a number, or by one for each channel
 

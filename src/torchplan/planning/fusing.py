@@ -12,16 +12,15 @@ from torchplan import accuracy
 from torchplan.native import pointwise
 from torchplan.native.conv import NativeConv
 from torchplan.native.layout import relayout
-from torchplan.native.pointwise import ACTIVATIONS, AFFINES
+from torchplan.native.pointwise import ACTIVATIONS, AFFINES, ROUNDINGS
 from torchplan.operation import Judge, Operands
 from torchplan.problem import Shape
 
 _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
+    **{name: getattr(F, name) for name in ACTIVATIONS if hasattr(F, name)},
+    **{name: lambda x, to=dtype: x.to(to).float() for dtype, name in ROUNDINGS.items()},  # type: ignore[misc]
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-    **{name: getattr(F, name) for name in ACTIVATIONS if name != "gelu_tanh"},
 }
-
-
 _SAMPLED = 1 << 15  # elements of the result, in whole pixels
 
 

@@ -120,7 +120,8 @@ class Choosing:
             if op:
                 op.result = self._known[node]
         if isinstance(value, Tensor) and node.op == "placeholder":
-            if value.dtype not in (torch.float32, torch.bool, torch.int64) or not value.data_ptr():
+            usual = facts_of(node).weight or value.dtype in (torch.float32, torch.bool, torch.int64)
+            if not (usual and value.data_ptr()):
                 readers = (it for it in node.users if facts_of(it).shape is not None)
                 self.outside |= dict.fromkeys(readers, "it reads an empty or unusual tensor")
         elif not isinstance(op, ops.Planned):
@@ -266,10 +267,11 @@ class Choosing:
             if source.op != "placeholder":  # they are watched from before it is computed
                 for each in origins:
                     layer.packed.watch(each, 1, layer.settings.weight_check, weights.guard)
-            weight = weights.unwatched(source)
+            weight, pack = weights.unwatched(source), step.kernel.pack
+            kernel = step.kernel._replace(pack=pack and (lambda it: pack(it.float())))
             if any(it is weight or it is base_of(weight) for it in origins):
-                return layer.packer(step.problem)(step.kernel, weight, weights.guard)
-            return pack_anew(step.kernel, weight)
+                return layer.packer(step.problem)(kernel, weight, weights.guard)
+            return layer.packed.counted(pack_anew(kernel, weight))
 
         return packed
 

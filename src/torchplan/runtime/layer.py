@@ -147,7 +147,8 @@ class Layer:
         )
 
     def may_fuse(self, problem: Problem) -> bool:
-        ours = (problem.device, problem.dtype) == ("cpu", "float32")
+        widens = problem.op == "linear" and problem.itemsize == 2 and not self.limits_memory()
+        ours = problem.device == "cpu" and (problem.dtype == "float32" or widens)
         return ours and not problem.changing_weights and self.terms(problem).allows_fusion()
 
     def wants_graph(self) -> bool:

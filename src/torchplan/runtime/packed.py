@@ -105,6 +105,7 @@ class PackedWeights:
 
     def __init__(self) -> None:
         self._entries: dict[int, _Entry] = {}
+        self._counted = weakref.WeakValueDictionary[int, Tensor]()
 
     def packer(self, groups: int, check: WeightCheck) -> Packer:
         def packed(kernel: Kernel, weight: Tensor, guard: Any = None) -> Tensor:
@@ -166,9 +167,14 @@ class PackedWeights:
         for key in weights.intersection(self._entries):
             self._entries.pop(key, None)
 
+    def counted(self, form: Tensor) -> Tensor:
+        """For one of a computed weight, which its program keeps."""
+        self._counted[id(form)] = form
+        return form
+
     def nbytes(self) -> int:
         forms = [form for entry in list(self._entries.values()) for form in entry.forms.values()]
-        return sum(memory.extent(form)[1] for form in forms)
+        return sum(memory.extent(form)[1] for form in (*forms, *self._counted.values()))
 
 
 _caches: weakref.WeakValueDictionary[int, PackedWeights] = weakref.WeakValueDictionary()

@@ -14,7 +14,7 @@ from torch.profiler import record_function
 
 from torchplan import accuracy
 from torchplan.errors import summarize
-from torchplan.graph import ops
+from torchplan.graph import composites, ops
 from torchplan.graph.program import Binding, Sized
 from torchplan.graph.sizes import decoded
 from torchplan.native import memory, private
@@ -30,6 +30,7 @@ from torchplan.text import layer_label
 
 _MOST_SIZES, _MOST_PROGRAMS = 64, 16
 _FAR_OFF = 1e-2  # of the largest result. Rounding is for the checks of layers and of the model
+_FAR_OFF_IN_16_BITS = 1e-1  # where a sum in another order changes every later rounding
 
 _log = logging.getLogger("torchplan")
 _may_attend = torch.backends.cuda.flash_sdp_enabled  # which holds for the CPU too
@@ -87,7 +88,8 @@ class Segment:
                 sizes = choosing.range()
                 results = bound.results(bound.call_at(sizes.values), arguments, False)
                 error = accuracy.joint_error(results, choosing.expected)
-            if error <= _FAR_OFF:
+            narrow = any(it.target is composites.rounded for it in self._graph.nodes)
+            if error <= (_FAR_OFF_IN_16_BITS if narrow else _FAR_OFF):
                 return sizes, bound.at
             reason = f"its program was off by {error:.0e} of the largest result"
         except Exception as failure:

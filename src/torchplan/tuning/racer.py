@@ -38,6 +38,9 @@ class Racer(Observer):
         """Races come in the model's order, so with a deadline each pass takes the costliest few."""
         self._deadline = deadline
         if deadline == math.inf:
+            # A graph poses a 16-bit layer's problem in float32, and may yet be given up.
+            if self._discovery.capturing() and any(it.itemsize == 2 for _, it in self._usages):
+                self._pass(in_graphs=False)
             self._pass()
             return
         alike: defaultdict[Problem, list[Site]] = defaultdict(list)
@@ -72,12 +75,12 @@ class Racer(Observer):
         race, check = (n * usage.seconds / usage.calls + fixed for n, fixed in (_RACE, _CHECK))
         return race + check * (len(alike) - 1)
 
-    def _pass(self) -> None:
+    def _pass(self, in_graphs: bool = True) -> None:
         discovery, allocation = self._discovery, self._discovery.allocation
         for layer in self._rehearsal.layers.values() if allocation else ():
             layer.packed.clear()
         holding = any(discovery.advice(site) != Choice() for site in self._usages)
-        capturing = discovery.capturing()
+        capturing = discovery.capturing() if in_graphs else []
         self._rehearsal.install(self, holding or bool(capturing), capturing)
         self._rehearsal.run_all()
         if allocation:

@@ -26,7 +26,7 @@ from torchplan.tuning.survey import Site, Usages
 # first, since all that follows magnifies their errors.
 _DEMOTIONS = (0.0, 0.25, 1.0, 1.0, 1.0)
 _LEAST_GAIN = 1.03
-_UNLIKE = 4  # times the allowance, which rounding in another order does not explain
+_UNLIKE = 4  # times the allowance, which rounding in another order does not explain in float32
 _PAIRS = (3, 25)  # the fewest and the most
 _SECONDS = 0.6  # for the pairs of one example, after the fewest
 _SHORT, _LONG, _PLAIN_GAIN = 0.05, 0.8, 1.4
@@ -77,6 +77,7 @@ def keep_answers(
 ) -> Gap:
     """Replaces the least accurate choices until outputs and gradients are stock's."""
     allowance = discovery.allowance()
+    unlike = 1 if any(problem.itemsize == 2 for _, problem in discovery.usages) else _UNLIKE
     for share in (*_DEMOTIONS, None):
         try:
             gap = gap_to_stock(rehearsal, discovery, expected)
@@ -85,7 +86,7 @@ def keep_answers(
         if gap.is_within(allowance):
             return gap
         error = gap.outputs or 0.0
-        if share == _DEMOTIONS[0] and _has_graphs(rehearsal) and allowance < error / _UNLIKE:
+        if share == _DEMOTIONS[0] and _has_graphs(rehearsal) and allowance < error / unlike:
             # Code that asks whether it is being compiled may have taken another branch.
             with without_graphs(rehearsal.model):
                 by_layer = gap_between(rehearsal.run_all(), expected)
