@@ -18,7 +18,7 @@ from torchplan.problem import Shape
 
 _STOCK: dict[str, Callable[[Tensor], Tensor]] = {
     **{name: getattr(F, name) for name in ACTIVATIONS if hasattr(F, name)},
-    **{name: lambda x, to=dtype: x.to(to).float() for dtype, name in ROUNDINGS.items()},  # type: ignore[misc]
+    **{name: lambda x, to=dtype: x.to(to).float() for dtype, name in ROUNDINGS.items()},
     "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
 }
 _SAMPLED = 1 << 15  # elements of the result, in whole pixels
