@@ -21,8 +21,8 @@ Index work_of(const ConvShape& s) {
 Direct::Panels::Panels(const ConvShape& s) {
   constexpr Index kHalf = kLanes / 2;
   const Index ins = s.in_channels / s.groups;
-  narrow =
-      s.groups > 1 && s.in_channels == s.out_channels && ins % kTileVecs == 0 && kHalf % ins == 0;
+  narrow = s.groups > 1 && s.in_channels == s.out_channels && ins % kTileVecs == 0 &&
+           (kLanes == 8 ? kLanes : kHalf) % ins == 0;
   groups = narrow ? 1 : s.groups, outs = s.out_channels / groups;
   depth = s.filter.h * s.filter.w * ins;
   const Index halves = ceil_div(outs, kHalf);

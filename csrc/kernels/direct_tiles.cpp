@@ -94,20 +94,28 @@ __attribute__((noinline)) void Direct::multiply_run(Pass& pass, const Run& run) 
 // Tiles are of full height here: the table has valid pointers for the rows that do not exist.
 void Direct::multiply_groups(Pass& pass, const Run& run) const {
   const Panel& panel = pass.panel;
+  const Index depth = depth_, width = panel.width;
+  const float *const *const first = pass.table, *const *const end = first + taps_ * kTileRows;
   for (Index index = 0; index < run.tiles; ++index) {
-    for (Index at = 0; at < panel.width; at += kLanes) {
+    const Index corner = index * run.step + panel.outs.begin;
+    // A panel reads a line here and there, so the next one's are fetched for it.
+    for (int r = 0; r < kTileRows; ++r)
+      __builtin_prefetch(first[taps_ / 2 * kTileRows + r] + corner + width, 0, 2);
+    if (operands_.output_channels_last)
+      prefetch<kTileRows, kPanelWidth>(from_pixel(output_of(run, panel), index * run.height));
+    for (Index at = 0; at < width; at += kLanes) {
       const Lanes lanes(panel.outs.size() - at);
-      const Index origin = index * run.step + panel.outs.begin + at;
-      for (Index k = 0; k < depth_; k += kTileVecs) {
+      float* const sums = pass.sums + at;
+      for (Index k = 0; k < depth; k += kTileVecs) {
         RegisterTile<kTileRows, kTileVecs> tile;
-        const float* filters = operands_.packed + panel.offset + k * panel.width + at;
-        for (Index tap = 0; tap < taps_; ++tap, filters += depth_ * panel.width) {
+        const float* filters = operands_.packed + panel.offset + k * width + at;
+        for (auto* table = first; table != end; table += kTileRows, filters += depth * width) {
           Vec column[kTileVecs];
           TORCHPLAN_UNROLL
-          for (int v = 0; v < kTileVecs; ++v) column[v] = load(filters + v * panel.width);
+          for (int v = 0; v < kTileVecs; ++v) column[v] = load(filters + v * width);
           TORCHPLAN_UNROLL
           for (int r = 0; r < kTileRows; ++r) {
-            const Vec inputs = lanes.read(pass.table[tap * kTileRows + r] + origin);
+            const Vec inputs = lanes.read(table[r] + corner + at);
             TORCHPLAN_UNROLL
             for (int v = 0; v < kTileVecs; ++v) add_product(tile.sum[r][v], inputs, column[v]);
           }
@@ -117,7 +125,7 @@ void Direct::multiply_groups(Pass& pass, const Run& run) const {
           Vec sum = tile.sum[r][0];
           TORCHPLAN_UNROLL
           for (int v = 1; v < kTileVecs; ++v) sum += flipped(tile.sum[r][v], v, kEveryLane);
-          float* to = pass.sums + r * kPanelWidth + at;
+          float* to = sums + r * kPanelWidth;
           store(to, k ? load(to) + flipped(sum, k, kEveryLane) : sum);
         }
       }
