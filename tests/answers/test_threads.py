@@ -1,16 +1,18 @@
 """Once a writer has returned, every later call uses the new weights, whatever ran meanwhile."""
 
 import random
+import threading
 
 import pytest
 import torch
-from fusing import captured
+from fusing import assert_like_stock, captured, sequential
 from fuzzing import fuzz, while_serving
 from support import assert_close, conv, image, pinned
 from torch import nn
 
 import torchplan
 from torchplan.native.conv import NativeConv
+from torchplan.runtime import turns
 
 
 def layers():
@@ -59,3 +61,13 @@ def test_a_write_while_a_weight_is_packed_or_checked_that_is_undone_later(
 @pytest.mark.parametrize("seed", range(3))
 def test_a_random_model_that_is_changed_at_random(seed):
     fuzz(seed, changes=5)
+
+
+def test_a_thread_that_never_ends_its_turn_holds_nobody_up():
+    model, stock = sequential()
+    stuck = threading.Thread(target=turns.take)
+    stuck.start(), stuck.join()
+    assert_like_stock(model, stock, image())
+    with pytest.raises(RuntimeError), torch.no_grad():
+        model(torch.ones(1))
+    assert not turns._lock.locked()

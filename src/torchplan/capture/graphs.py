@@ -15,7 +15,7 @@ from torchplan.graph.partition import functionalize, hoist
 from torchplan.graph.rewrite import mark_caches, rewrite
 from torchplan.graph.widen import widen
 from torchplan.native import private
-from torchplan.runtime import caches, gate
+from torchplan.runtime import caches, gate, turns
 from torchplan.runtime.executable import Layers, executable
 from torchplan.runtime.router import Router
 from torchplan.runtime.standins import (
@@ -107,6 +107,15 @@ class Graphs:
         self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
         """Runs a graph, or else `by_layer`."""
+        try:
+            turns.take()
+            return self._call(router, module, args, kwargs, by_layer)
+        finally:
+            turns.end()
+
+    def _call(
+        self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
+    ) -> Any:
         layer = router.layer
         found = _Found(reason=layer.plan.uncaptured or _unfit_call())
         if not found.reason and private.dispatch_modes():  # our own, which the gate lets pass
@@ -118,6 +127,7 @@ class Graphs:
             layer.observer.entered(layer, found.reason)
         if found.function:
             return _run(functools.partial(found.function, module), args, kwargs)
+        turns.end()
         if not found.just_failed:
             return by_layer(module, args, kwargs)
         # If the call raises, it was at fault and not the module. If it changes the module, as a

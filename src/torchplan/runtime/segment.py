@@ -21,7 +21,7 @@ from torchplan.native import memory, private
 from torchplan.native.denormals import flushing
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Shape
-from torchplan.runtime import caches
+from torchplan.runtime import caches, turns
 from torchplan.runtime.choosing import Choosing, Lowered
 from torchplan.runtime.inputs import describe
 from torchplan.runtime.ranges import Range
@@ -160,6 +160,7 @@ class _Bound:
                 for at in lowered.inputs
             ]
             addresses = [*map(Tensor.data_ptr, inputs + results)]
+        turns.end()
         run: Runner = functools.partial(lowered.program.run, call.sized)
         run = flushing(run) if lowered.flushes else run
         if watched and (observer := self._layers.root.observer):
