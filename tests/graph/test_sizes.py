@@ -1,5 +1,6 @@
 """One program at many sizes."""
 
+import copy
 import gc
 import random
 
@@ -93,6 +94,20 @@ def test_images_of_any_size_share_a_program(made):
     for sides in [(8, 8), (120, 196), (110, 106), (128, 128), (34, 400), (250, 64)]:
         assert_like_stock(model, stock, torch.randn(1, 8, *sides))
     assert made() == (2, 2)
+
+
+@torch.no_grad()
+def test_a_plan_for_two_images_is_captured_once_for_small_and_large(made):
+    stock = nn.Sequential(nn.Conv2d(3, 16, 3, 2), nn.ReLU(), nn.Conv2d(16, 8, 1)).eval()
+    tuned, model = copy.deepcopy(stock), copy.deepcopy(stock)
+    torchplan.pin(tuned, "*", "direct.pixels")
+    torchplan.apply(
+        model, tune_regardless(tuned, torch.randn(1, 3, 20, 20), torch.randn(1, 3, 30, 24))
+    )
+    before = made()[0]
+    for sides in [(21, 21), (12, 40), (90, 90), (200, 150)]:  # across stock's own thresholds
+        assert_like_stock(model, stock, torch.randn(1, 3, *sides))
+    assert made()[0] - before == 1
 
 
 def test_a_size_that_is_a_factor_is_not_taken_for_a_constant():

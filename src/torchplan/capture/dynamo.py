@@ -108,7 +108,7 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
     with (
         _dynamo(names),
         _standing_in(twins),
-        _expecting_other_lengths(twins, [*args, *kwargs.values()]),
+        _expecting_other_lengths(modules, [*args, *kwargs.values()]),
     ):
         closure: Any = ()
         output: Any = convert_frame.compile_frame(
@@ -155,8 +155,17 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
         if not is_tracing():
             real(state)
 
+    def select_backend(
+        input: Any, *rest: Any, real: Any = torch._C._select_conv_backend, **more: Any
+    ) -> Any:
+        """Its thresholds would each become a guard, and in 2-D they do not change the layout."""
+        unguarded = is_tracing() and input.dim() <= 4
+        with input.fake_mode.shape_env.suppress_guards() if unguarded else contextlib.nullcontext():
+            return real(input, *rest, **more)
+
     with (
         convert_frame.compile_lock,
+        mock.patch.object(torch._C, "_select_conv_backend", select_backend),
         mock.patch.object(utils, "warn_once"),  # about what is then refused
         mock.patch.object(variables.user_defined, "call_random_fn", _refuse_to_draw),
         mock.patch.object(torch.random, "set_rng_state", set_rng_state),
@@ -183,23 +192,38 @@ def _standing_in(twins: dict[str, nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _expecting_other_lengths(twins: dict[str, nn.Module], arguments: list[Any]) -> Iterator[None]:
-    """Batches and lengths are symbols from the first capture on. For images that would be slow."""
+def _expecting_other_lengths(modules: tree.Tree, arguments: list[Any]) -> Iterator[None]:
+    """Batches and lengths are symbols from the first capture on. For images that is slow, so only
+    the axes that varied in tuning are."""
     from torch._dynamo.variables import builder
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     decide = builder._automatic_dynamic
+    tensors = (it for it in arguments if isinstance(it, Tensor))
+    images = any(it.dim() > 3 and it.is_floating_point() for it in tensors)
+    images |= any(isinstance(it, nn.Conv2d | nn.Conv3d) for it in modules.modules.values())
+    varied = _varied_axes(modules)
 
     def with_symbols(tensor: Tensor, tracer: Any, source: Any, *rest: Any, **more: Any) -> Any:
         context: Any = decide(tensor, tracer, source, *rest, **more)
         if source.name.startswith(("L['args']", "L['kwargs']")) and tensor.numel():
-            _make_symbols(tensor, context.dynamic_sizes, context.dynamic_strides)
+            if not images:
+                _make_symbols(tensor, context.dynamic_sizes, context.dynamic_strides)
+            for axis in varied if tensor.dim() == 4 else ():
+                context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
         return context
 
-    tensors = (it for it in arguments if isinstance(it, Tensor))
-    images = any(it.dim() > 3 and it.is_floating_point() for it in tensors)
-    images |= any(isinstance(it, nn.Conv2d | nn.Conv3d) for it in twins.values())
-    with mock.patch.object(builder, "_automatic_dynamic", decide if images else with_symbols):
+    with mock.patch.object(builder, "_automatic_dynamic", with_symbols):
         yield
+
+
+def _varied_axes(modules: tree.Tree) -> list[int]:
+    """Of the images that the plan has for the first convolution."""
+    for router in modules.routers.values():
+        if shapes := [it.input for it in router.layer.plan.choices if it.op == "conv2d"]:
+            batches, _, *sides = (len({*it}) > 1 for it in zip(*shapes, strict=True))
+            return [0] * batches + [2, 3] * any(sides)
+    return []
 
 
 def _make_symbols(tensor: Tensor, sizes: list[Any], strides: list[Any]) -> None:
