@@ -5,8 +5,11 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cstdlib>
+#include <fstream>
 #include <map>
 
+#include "json.h"
 #include "native.h"
 
 namespace torchplan::cudnn {
@@ -71,7 +74,8 @@ enum Attribute {
   kEngineIndex,
   kEngineNotes = 1303,
   kEngineDevice = 1307,
-  kDeviceJson = 2702
+  kDeviceHandle = 2701,
+  kDeviceJson
 };
 enum Note { kTensorCore = 0, kDownConverts = 1, kNondeterministic = 4 };
 
@@ -79,13 +83,18 @@ constexpr int kCrossCorrelation = 1;
 constexpr std::int64_t kAligned = 32;
 constexpr std::int64_t kUids[] = {'x', 'w', 'y'};
 
-template <class... Arguments>
-void call(const char* name, Arguments... arguments) {
+template <class Function>
+Function* find(const char* name) {
   static void* const library = dlopen("libcudnn.so.9", RTLD_NOW);
   if (!library) throw Error("libcudnn.so.9 cannot be loaded");
-  const auto function = reinterpret_cast<int (*)(Arguments...)>(dlsym(library, name));
+  const auto function = reinterpret_cast<Function*>(dlsym(library, name));
   if (!function) throw Error(c10::str("this cuDNN has no ", name));
-  if (const int status = function(arguments...)) {
+  return function;
+}
+
+template <class... Arguments>
+void call(const char* name, Arguments... arguments) {
+  if (const int status = find<int(Arguments...)>(name)(arguments...)) {
     throw Error(c10::str(name, " gave status ", status,
                          "; an engine holds only for the cuDNN and the GPU that it was tuned on"));
   }
@@ -201,6 +210,54 @@ Descriptor::Shared operation_for(const Problem& problem, bool channels_last) {
   return operation;
 }
 
+// An engine that PyTorch blocks as broken, as in torchplan/native/cudnn/errata.py. The last version
+// is not included. A capability or a rank of 0 stands for any.
+struct Erratum {
+  std::string operation;
+  std::int64_t engine, start, end, capability = 0, rank = 0;
+};
+
+std::vector<Erratum> errata() {
+  std::vector<Erratum> all = {{"ConvFwd", 5, 92301, 92400, 860},
+                              {"ConvFwd", 58, 92300, -1, 1200},
+                              {"ConvBwdData", 63, 92300, -1, 1200},
+                              {"ConvFwd", 23, 90800, 91500, 0, 3},
+                              {"ConvBwdData", 23, 8000, -1, 0, 3}};
+  const char* path = std::getenv("CUDNN_ERRATA_JSON_FILE");
+  if (std::ifstream file(path ? path : ""); file) {
+    const Json users = Json::parse(std::string(std::istreambuf_iterator<char>(file), {}));
+    for (const Json& it : users["rules"].items()) {
+      all.push_back({it["operation"].text(), it["engine"].integer(),
+                     it["cudnn_version_start"].integer(), it["cudnn_version_end"].integer(-1)});
+    }
+  }
+  return all;
+}
+
+std::string profile_of(void* handle) {
+  Descriptor device(Kind::kDevice);
+  device.set(kDeviceHandle, Type::kHandle, handle);
+  std::vector<char> text = device.get<char>(kDeviceJson, Type::kChar, 1 << 16);
+  text.push_back(0);
+  return text.data();
+}
+
+void refuse_if_broken(const Problem& problem, std::int64_t engine, const std::string& profile) {
+  const std::int64_t version = find<std::size_t()>("cudnnGetVersion")();
+  const std::string operation = problem.steps.transposed ? "ConvBwdData" : "ConvFwd";
+  for (const Erratum& it : errata()) {
+    if (it.operation != operation || it.engine != engine) continue;
+    if (version < it.start || (it.end >= 0 && version >= it.end)) continue;
+    if (it.rank && it.rank != problem.rank()) continue;
+    if (it.capability) {
+      const Json device =
+          Json::parse(profile.empty() ? profile_of(handle_for(problem.device)) : profile);
+      if (device["deviceVer"].integer() != it.capability) continue;
+    }
+    throw Error("PyTorch blocks this engine as broken");
+  }
+}
+
 }  // namespace
 
 std::optional<Engine> Engine::parse(const std::string& name) {
@@ -236,6 +293,7 @@ Plan::Plan(const Problem& problem, const Engine& wanted, const std::string& prof
     device->set(kDeviceJson, Type::kChar, std::ssize(profile), profile.c_str());
     engine->adopt(kEngineDevice, {device}), plan_->adopt(kPlanDevice, {device});
   }
+  refuse_if_broken(problem, wanted.index, profile);
   graph->adopt(kGraphOperations, {operation_for(problem, channels_last_)});
   engine->adopt(kEngineGraph, {graph}), engine->set(kEngineIndex, {wanted.index});
 

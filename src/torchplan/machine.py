@@ -120,13 +120,20 @@ def cache_bytes() -> int:
 def free_bytes(device: str) -> int:
     """The memory that can be had on a device right now."""
     if device == "cuda":
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
-        return torch.cuda.mem_get_info()[0] + cached
+        return free_on_card(torch.device("cuda", torch.cuda.current_device()))
     if available := _proc_fields("/proc/meminfo").get("MemAvailable"):
         free = int(available.split()[0]) << 10
     else:
         free = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
     return max(min([free, *_room_in_cgroups()]), 0)
+
+
+def free_on_card(card: torch.device) -> int:
+    """With what torch's allocator has cached, and within the share that this process is allowed."""
+    module = getattr(torch, card.type)
+    (free, total), taken = module.mem_get_info(card), module.memory_allocated(card)
+    share = module.get_per_process_memory_fraction(card) if card.type == "cuda" else 1
+    return max(int(min(free + module.memory_reserved(card), share * total)) - taken, 0)
 
 
 def _room_in_cgroups() -> Iterator[int]:

@@ -40,6 +40,11 @@ class Problem(
     def itemsize(self) -> int:
         return {"float64": 8, "float16": 2, "bfloat16": 2}.get(self.dtype, 4)
 
+    @property
+    def packs_in_each_call(self) -> bool:
+        """To see whether weights on a GPU have changed, the host would have to wait for it."""
+        return self.changing_weights or self.device != "cpu"
+
     def is_valid(self) -> bool:
         """Whether stock PyTorch accepts these sizes."""
         return min(self.input, default=0) >= 0

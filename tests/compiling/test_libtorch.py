@@ -271,6 +271,19 @@ def test_cudnn_engines_are_rebuilt_from_their_names(cpp):
     assert results[5:] == (None,) * len(malformed)
 
 
+@pytest.mark.skipif(not torch.backends.cudnn.is_available(), reason="needs a build with cuDNN")
+def test_cudnn_engines_that_pytorch_blocks_are_refused(cpp, monkeypatch, tmp_path):
+    rules = [{"operation": "ConvFwd", "engine": 1}, {"operation": "ConvBwdData", "engine": 0}]
+    (tmp_path / "errata.json").write_text(json.dumps({"rules": rules}))
+    monkeypatch.setenv("CUDNN_ERRATA_JSON_FILE", str(tmp_path / "errata.json"))
+    operands = (image(), torch.randn(8, 8, 3, 3), PADDED)
+    newer = json.dumps(json.loads(H100) | {"deviceVer": 1200})
+    jobs = [("cudnn.e0", H100), ("cudnn.e1", H100), ("cudnn.e58", H100), ("cudnn.e58", newer)]
+    results = cpp(*(("engine", name, *operands, card) for name, card in jobs))
+    recent = torch.backends.cudnn.version() >= 9_23_00
+    assert ["PyTorch blocks" in str(it) for it in results] == [False, True, False, recent]
+
+
 def test_the_examples_link_no_python(built):
     for program in ("classify", "handwritten"):
         linked = subprocess.run(["ldd", built / program], capture_output=True, text=True).stdout

@@ -106,6 +106,12 @@ def test_slow_packing_does_not_count_against_a_kernel(rival, clock):
     assert winner()["ran"] == "mine"
 
 
+def test_where_kernels_load_lazily_a_first_call_is_not_timed(rival, monkeypatch):
+    monkeypatch.setattr(bench, "_STARTS_SLOWLY", ("cpu",))
+    rival("mine", lambda self: 400 if self.calls == 1 else 0.5)
+    assert winner()["ran"] == "mine"
+
+
 def test_equal_layers_are_timed_once(rival):
     rival("mine.fast", 0.5)
     slow = rival("mine.slow", 5)

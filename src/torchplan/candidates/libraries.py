@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from torchplan.accuracy import float32_precision
 from torchplan.candidate import needs
 from torchplan.native import extension, private
 from torchplan.native.cudnn import gpu, library
@@ -22,6 +23,13 @@ def native_refusals(problem: Problem, widens: bool = False) -> Iterator[str]:
         yield from needs("dtype", "float32", problem.dtype)
     elif problem.dtype == "float64":
         yield "needs dtype float32, float16 or bfloat16, got float64"
+
+
+def matmul_refusals(problem: Problem, kind: str) -> Iterator[str]:
+    """torch's matrix products follow a flag of their own, whichever operation they serve."""
+    used, allowed = (float32_precision(it, problem.device) for it in ("linear", kind))
+    if problem.dtype == "float32" and used == "tf32" != allowed:
+        yield "its matrix products would be in TF32, by torch.set_float32_matmul_precision"
 
 
 def cudnn_refusals(problem: Problem) -> Iterator[str]:

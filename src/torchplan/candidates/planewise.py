@@ -7,6 +7,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from torchplan.accuracy import float32_precision
 from torchplan.candidate import SAME_AS_STOCK, Candidate, Kernel
 from torchplan.native.layout import relayout
 from torchplan.problem import Layout, Problem, Shape
@@ -105,9 +106,10 @@ class Separable(Candidate[Any]):
         matrices[0] *= problem.gain()
 
         def run(grad_output: Tensor, indices: None) -> Tensor:
-            grad = grad_output.to(dtype)
+            coarse = float32_precision("linear", problem.device) != "float32"
+            grad = grad_output.to(torch.float64 if coarse else dtype)
             for matrix in matrices:  # each step moves the first spatial axis to the end
-                grad = grad.movedim(2, -1) @ matrix
+                grad = grad.movedim(2, -1) @ matrix.to(grad.dtype)
             return grad.to(grad_output.dtype)
 
         return Kernel(run)

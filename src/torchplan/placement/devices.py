@@ -50,8 +50,7 @@ def free_bytes(device: torch.device) -> int | None:
     if not (module and hasattr(module, "mem_get_info")):
         return None
     try:
-        cached = module.memory_reserved(device) - module.memory_allocated(device)
-        return int(module.mem_get_info(device)[0] + cached)
+        return machine.free_on_card(device)
     except RuntimeError:  # too full, or too busy, even to be asked
         return 0
 
@@ -69,4 +68,13 @@ def best_device() -> torch.device:
         return cards[0] if cards else torch.device("cpu")
     if rank.isdecimal():  # they start together, and would all find the same card the emptiest
         return cards[int(rank) % len(cards)]
-    return max(cards, key=lambda card: free_bytes(card) or 0)
+    try:
+        return max(cards, key=_free_by_the_driver)
+    except (ImportError, RuntimeError, AttributeError):
+        return max(cards, key=lambda card: free_bytes(card) or 0)
+
+
+def _free_by_the_driver(card: torch.device) -> int:
+    """Through NVML, if that is installed. Asking CUDA leaves a context on every card."""
+    module: Any = torch.get_device_module(card)
+    return module.get_device_properties(card).total_memory - module.device_memory_used(card)

@@ -1,5 +1,6 @@
 """Post: what one module does about devices when it is called. This is placement's hot path."""
 
+import contextlib
 import functools
 import inspect
 import re
@@ -212,10 +213,18 @@ def _landing(
 
     def landed(*args: Any, **kwargs: Any) -> Any:
         assert _state.visit
-        with Landing(device, order, _state.visit.copies, cover if may_checkpoint else lambda: None):
+        landing = Landing(
+            device, order, _state.visit.copies, cover if may_checkpoint else lambda: None
+        )
+        with _as_current(device), landing:
             return function(*args, **kwargs)
 
     return landed
+
+
+def _as_current(device: torch.device) -> Any:
+    """Triton and many extensions launch on the current card, wherever their tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
 def _cover_checkpoints(module: nn.Module, wrap: Wrap | None) -> None:

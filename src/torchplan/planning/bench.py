@@ -33,6 +33,7 @@ _ILL_CONDITIONED, _NEVER_RIGHT = 100, 0.1
 _SAMPLE = 512
 _PACKS_NARROW = ("linear", "cpu", "float32")
 _QUEUED_SECONDS, _MOST_QUEUED = 1e-3, 8  # for one sample on a GPU
+_STARTS_SLOWLY = ("cuda",)  # a first call there loads kernels, or compiles them
 
 clock: Callable[[], float] = time.perf_counter
 
@@ -157,7 +158,7 @@ class Bench:
         return self._operation.judge(self.problem, self._operands)
 
     def _pack(self, name: str, kernel: Kernel, weight: Tensor) -> Tensor:
-        if self._packer or self.problem.changing_weights:
+        if self._packer or self.problem.packs_in_each_call:
             return (self._packer or pack_anew)(kernel, weight)
         if kernel.packing not in self._packed:
             start = clock()
@@ -204,7 +205,8 @@ class Bench:
         if self._frugal:
             self._run(candidate, self._operands)  # packs the weights again
         if self.problem.device == "cuda":
-            calls = _QUEUED_SECONDS / self.first_runs.get(candidate.name, _QUEUED_SECONDS)
+            # As many for all, or only some would hide the host's time behind the GPU's.
+            calls = _QUEUED_SECONDS / min(self.first_runs.values(), default=_QUEUED_SECONDS)
             return timed_in_a_queue(lambda: self.run(candidate), min(int(calls) + 1, _MOST_QUEUED))
         if self.conditions.cold_weights and self._weight is not None:
             memory.evict(self._weights_read.get(candidate.name, self._weight))
@@ -223,6 +225,8 @@ class Bench:
         operands = tuple(map(_copied, self._operands)) if guarded else self._operands
         judge, tolerance = self._judge, self.terms.tolerance(self.problem)
         try:
+            if self.problem.device in _STARTS_SLOWLY:
+                self._run(candidate, operands)
             self._packing_seconds = 0.0
             seconds, result = self._run(candidate, operands)
             self.first_runs[candidate.name] = seconds - self._packing_seconds

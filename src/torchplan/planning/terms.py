@@ -73,7 +73,7 @@ class Terms(NamedTuple):
                 return trial
             trial.workspace = int(candidate.workspace(problem))
             trial.scratch = min(candidate.scratch(problem), trial.workspace)
-            if problem.changing_weights:
+            if problem.packs_in_each_call:
                 trial.workspace += candidate.packed_bytes(problem)
             else:
                 trial.packed = candidate.packed_bytes(problem)

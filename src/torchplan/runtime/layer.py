@@ -352,7 +352,7 @@ class Layer:
         self._checks.clear()
 
     def packer(self, problem: Problem) -> Packer:
-        if problem.changing_weights:
+        if problem.packs_in_each_call:
             return pack_anew
         operation = OPERATIONS[problem.op]
         groups = operation.groups(problem) if isinstance(operation, Bilinear) else 1

@@ -126,7 +126,7 @@ class Router:
                 grad and self.layer.module().training + 1,  # type: ignore[union-attr]
                 any_autocast() and _autocast_state(operands[0].device.type),
                 switches(),
-                operands[0].is_cuda and float32_precision(operation.kind, "cuda"),
+                operands[0].is_cuda and _precisions(operation.kind),
                 *_signature(operands),
             )
             route = self._routes.get(key)
@@ -146,6 +146,10 @@ class Router:
 def _signature(operands: Operands) -> list[Any]:
     # Asking for the strides settles a held tensor, so that comes first.
     return [(it.stride(), _traits(it)) if isinstance(it, Tensor) else type(it) for it in operands]
+
+
+def _precisions(kind: str) -> tuple[str, str]:
+    return float32_precision(kind, "cuda"), float32_precision("linear", "cuda")
 
 
 def _autocast_state(device: str) -> Any:

@@ -1,6 +1,7 @@
 """PyTorch's attention kernels, each called by name: `sdpa_kernel` would set flags for everyone."""
 
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from torchplan.candidate import SAME_AS_STOCK, STOCK, Candidate, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.attention.problem import AttentionProblem
+from torchplan.errors import FallbackWarning
 from torchplan.native import private
 from torchplan.problem import Layout
 
@@ -20,6 +22,12 @@ SWITCHES = {
     "aten.efficient": torch.backends.cuda.mem_efficient_sdp_enabled,
     "cudnn": torch.backends.cuda.cudnn_sdp_enabled,
 }
+_CAN_USE = {
+    "aten.flash": torch.backends.cuda.can_use_flash_attention,
+    "aten.efficient": torch.backends.cuda.can_use_efficient_attention,
+    "cudnn": torch.backends.cuda.can_use_cudnn_attention,
+}
+_CAN_REPEAT = ("aten.flash", "aten.efficient")  # their gradients, if torch's flag insists
 SWITCHED_OFF = "turned off by sdpa_kernel or torch.backends.cuda"
 _ALIGNMENT = 16  # elements, of a mask's rows on CUDA
 
@@ -52,8 +60,11 @@ class _Backend(Candidate[AttentionProblem]):
         return _score_bytes(problem) if self.backend(problem) == "aten.math" else 0
 
     def is_deterministic(self, problem: AttentionProblem) -> bool:
-        fused_on_gpu = problem.device != "cpu" and self.backend(problem) != "aten.math"
-        return not (fused_on_gpu and problem.direction == "backward")
+        backend = self.backend(problem)
+        if problem.device == "cpu" or problem.direction == "forward" or backend == "aten.math":
+            return True
+        strict = not torch.is_deterministic_algorithms_warn_only_enabled()
+        return backend in _CAN_REPEAT and strict and torch.are_deterministic_algorithms_enabled()
 
     def hopeless(self, problem: AttentionProblem, arriving: Layout) -> str:
         return SAME_AS_STOCK if self.name == problem.stock else ""
@@ -106,8 +117,19 @@ class _Fused(_Backend):
             elif query.dtype == torch.float64 or mask.stride(-1) != 1:
                 mask = mask.to(torch.promote_types(mask.dtype, query.dtype)).contiguous()
             mask = _four_axes(mask.expand(*query.shape[:-1], -1))
+        if problem.device != "cpu" and not self._can_use(problem, tensors, mask, dropout):
+            message = f"PyTorch does not let {self.name} run this call of {problem}, so stock does."
+            warnings.warn(message, FallbackWarning, stacklevel=2)
+            return call(operands, problem.causal, problem.repeats > 1)
         result = self.attend(problem, tensors, mask, dropout, scale)
         return result.reshape(*problem.input[:-1], problem.value_size)
+
+    def _can_use(
+        self, problem: AttentionProblem, tensors: list[Tensor], mask: Any, dropout: float
+    ) -> bool:
+        """Some of torch's limits are on what no problem has, such as the rate of dropout."""
+        arguments: Any = (*tensors, mask, dropout, problem.causal, False)
+        return _CAN_USE[self.name](torch.backends.cuda.SDPAParams(*arguments))
 
     def _gpu_refusals(self, problem: AttentionProblem, widest: int | None) -> Iterator[str]:
         yield from needs("device", "cuda", problem.device)

@@ -30,6 +30,7 @@ class Im2col(Library):
             yield libraries.NOT_BUILT
         if problem.device not in ("cpu", "cuda"):
             yield f"needs device cpu or cuda, got {problem.device}"
+        yield from libraries.matmul_refusals(problem, "conv")
 
     def hopeless(self, problem: ConvProblem, arriving: Layout) -> str:
         return "it makes a call for each group" if problem.groups > _MANY_GROUPS else ""

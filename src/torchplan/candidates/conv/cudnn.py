@@ -48,6 +48,7 @@ class Engine(_Cudnn):
         return engines.facts(self._model, terms.convolution_of(problem, self.layout), self.config)
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
+        yield from terms.errata_refusals(problem, self.config, self._model)
         facts = self.facts(problem)
         if facts.refusal:
             yield f"cuDNN {library.version()} refuses it on the {self._model.name}: {facts.refusal}"

@@ -8,7 +8,7 @@ import torch
 
 from torchplan import accuracy
 from torchplan.candidates.conv.problem import ConvProblem
-from torchplan.native.cudnn import engines, gpu, library
+from torchplan.native.cudnn import engines, errata, gpu, library
 from torchplan.native.cudnn.constants import Heuristic, Note
 from torchplan.native.cudnn.engines import Config, Convolution, Facts, Role
 from torchplan.problem import Layout
@@ -70,6 +70,12 @@ def numerical_refusals(facts: Facts, dtype: str) -> Iterator[str]:
         yield "computes in TF32, which torch.backends.cudnn has turned off"
 
 
+def errata_refusals(problem: ConvProblem, config: Config, model: gpu.Model) -> Iterator[str]:
+    result = _RESULTS[problem.direction][problem.transposed]
+    if fault := errata.fault(result, config.engine, problem.rank, model.capability):
+        yield f"PyTorch blocks it with cuDNN {library.version()} on the {model.name}: {fault}"
+
+
 def words_for(facts: Facts, dtype: str) -> list[str]:
     words = _WORDS | ({Note.TENSOR_CORE: "tensor cores (TF32)"} if dtype == "float32" else {})
     noted = [word for note, word in words.items() if note in facts.notes]
@@ -86,6 +92,7 @@ def stock_engines(problem: ConvProblem, model: gpu.Model) -> dict[Config, Facts]
             for config in engines.suggestions(model, convolution, mode)
             if not (facts := engines.facts(model, convolution, config)).refusal
             and not any(numerical_refusals(facts, problem.dtype))
+            and not any(errata_refusals(problem, config, model))
             and not (repeatable and Note.NONDETERMINISTIC in facts.notes)
         }
         if allowed:

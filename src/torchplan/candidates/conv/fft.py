@@ -18,6 +18,7 @@ import torch
 from torch import Tensor
 
 from torchplan.candidate import Kernel
+from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
 from torchplan.candidates.conv.windows import overlap, overlaps, pieces, window
@@ -100,7 +101,7 @@ def _blocks(problem: ConvProblem, most_bytes: int) -> _Blocks:
             (sides.sources + sides.targets) * transform + filters * elements * _PER_PRODUCT / 2
         )
         cost += _PER_BYTE * _spectra_bytes(problem, size) * blocks / math.prod(slab)
-        renewed = problem.changing_weights or problem.direction == "grad_weight"
+        renewed = problem.packs_in_each_call or problem.direction == "grad_weight"
         excess = max(
             _block_bytes(problem, size) / most_bytes, _spectra_bytes(problem, size) / most_bytes / 4
         )
@@ -213,6 +214,7 @@ class Fft(ConvCandidate):
         self.name, self._most_bytes = f"fft.{variant}", most_bytes
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
+        yield from libraries.matmul_refusals(problem, "conv")
         if problem.itemsize == 2:
             yield f"needs dtype float32 or float64, got {problem.dtype}"
         if not all(

@@ -14,6 +14,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from torchplan.candidates import libraries
 from torchplan.candidates.conv import aten, stock
 from torchplan.candidates.conv.problem import (
     PLAIN,
@@ -182,6 +183,7 @@ class Patches(_Piecewise):
         return [range(0, k, s) for k, s in zip(problem.filter, problem.stride, strict=True)]
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
+        yield from libraries.matmul_refusals(problem, "conv")
         yield from needs_ones(problem, "dilation")
         if (count := math.prod(map(len, self._blocks(problem)))) > _MOST_OVERLAPS:
             yield f"needs at most {_MOST_OVERLAPS} windows on an element, got {count}"

@@ -9,6 +9,7 @@ from torch import Tensor
 from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates.interpolate.problem import InterpolateProblem
 from torchplan.native import private
+from torchplan.native.layout import blank
 
 
 class Stock(Candidate[InterpolateProblem]):
@@ -30,6 +31,8 @@ class Stock(Candidate[InterpolateProblem]):
             return F.interpolate(
                 first, size, scales, problem.mode, aligned, None, problem.antialias
             )
+        if torch.are_deterministic_algorithms_enabled():
+            return self._by_autograd(problem, first)
         name = (
             f"upsample_{problem.mode.replace('-', '_')}{problem.rank}d" + "_aa" * problem.antialias
         )
@@ -37,3 +40,10 @@ class Stock(Candidate[InterpolateProblem]):
             torch.ops.aten, f"{name}_backward"
         )
         return operator(first, problem.size, problem.input, *corners, *problem.scales)
+
+    def _by_autograd(self, problem: InterpolateProblem, grad: Tensor) -> Tensor:
+        """Under that flag torch may make other forward calls, and the gradient operator raises."""
+        image = blank(grad, problem.input, problem.layout).detach().clone().zero_()
+        with torch.enable_grad():
+            result = self.run(problem.towards("forward"), image.requires_grad_())
+        return torch.autograd.grad(result, image, grad)[0]

@@ -39,6 +39,10 @@ def _gradient(problem: PoolProblem, grad: Tensor, indices: Any) -> Tensor:
     style, flat = problem.style, problem.rank == 1
     if style == "adaptive_avg" and set(problem.size) == {1}:  # stock takes a mean
         return grad.expand(problem.input) / torch.Size(problem.input[2:]).numel()
+    if problem.op == "max_pool3d" and torch.are_deterministic_algorithms_enabled():
+        # Stock then pools by indexing, and the gradient operator raises on a GPU.
+        planes = grad.new_zeros(problem.input).flatten(2)
+        return planes.scatter_add_(2, indices.flatten(2), grad.flatten(2)).view(problem.input)
 
     def lifted(sizes: tuple[int, ...], neutral: int) -> tuple[int, ...]:
         return (*sizes[:-1], neutral, sizes[-1]) if flat and sizes else sizes

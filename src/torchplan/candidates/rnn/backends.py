@@ -67,7 +67,7 @@ class Stock(RnnCandidate):
         return Native.name if any(Onednn().refusals(problem)) else Onednn.name
 
     def is_deterministic(self, problem: RnnProblem) -> bool:
-        # cuDNN's dropout keeps a state of its own, which torch.manual_seed does not reset.
+        # PyTorch warns that cuDNN's RNNs may not repeat their results, as reported with dropout.
         return not (problem.dropout and problem.device == "cuda" and torch.backends.cudnn.enabled)
 
     def run(self, problem: RnnProblem, *operands: Any) -> tuple[Tensor, ...]:
@@ -110,6 +110,10 @@ class Onednn(_SameAsStock):
 
 class Native(RnnCandidate):
     name = "aten.native"
+
+    def refusals(self, problem: RnnProblem) -> Iterator[str]:
+        if Stock().backend(problem) != self.name:
+            yield from libraries.matmul_refusals(problem, "rnn")
 
     def hopeless(self, problem: RnnProblem, arriving: Layout) -> str:
         return SAME_AS_STOCK if Stock().backend(problem) == self.name else ""

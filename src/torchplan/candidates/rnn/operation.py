@@ -98,7 +98,9 @@ class Recurrent(Joint[RnnProblem]):
         return *operands[:4], 0.0, *operands[5:]
 
     def autocast_dtype(self, device: str) -> torch.dtype | None:
-        return torch.get_autocast_dtype(device)
+        """Stock's call of cuDNN is cast to float16, whichever type was asked for."""
+        by_cudnn = device == "cuda" and torch.backends.cudnn.enabled
+        return torch.float16 if by_cudnn else torch.get_autocast_dtype(device)
 
     def autocasts_within(self, operands: Operands) -> bool:
         """On the CPU a float32 state stays float32."""

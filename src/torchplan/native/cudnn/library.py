@@ -99,8 +99,12 @@ def _dotted(number: int) -> str:
     return f"{number // 10000}.{number // 100 % 100}.{number % 100}"
 
 
+def version_number() -> int:
+    return api.cudnnGetVersion()
+
+
 def version() -> str:
-    return _dotted(api.cudnnGetVersion())
+    return _dotted(version_number())
 
 
 class Owned:
