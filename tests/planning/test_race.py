@@ -1,5 +1,8 @@
 """The race and the checks, on a clock that the candidates themselves advance."""
 
+import shutil
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -110,6 +113,59 @@ def test_where_kernels_load_lazily_a_first_call_is_not_timed(rival, monkeypatch)
     monkeypatch.setattr(bench, "_STARTS_SLOWLY", ("cpu",))
     rival("mine", lambda self: 400 if self.calls == 1 else 0.5)
     assert winner()["ran"] == "mine"
+
+
+class TestFatalKernels:
+    @pytest.fixture(autouse=True)
+    def device(self, monkeypatch):
+        """The CPU, as one whose every wait fails once it is `lost`."""
+        device = SimpleNamespace(lost=False)
+
+        def wait():
+            if device.lost:
+                raise RuntimeError("an illegal memory access was encountered")
+
+        monkeypatch.setattr(bench, "_CAN_BE_LOST", ("cpu",))
+        monkeypatch.setattr(bench, "_waiter", lambda _: wait)
+        return device
+
+    def test_one_that_breaks_the_context_is_named_and_then_barred(self, rival, device, command):
+        bad = rival("mine.bad", lambda _: setattr(device, "lost", True) or 0.1)
+        rival("mine.good", 0.5)
+        with pytest.raises(torchplan.Error, match=r"mine.bad broke .* illegal memory access"):
+            torchplan.tune(conv().eval(), image())
+        device.lost = False
+        row = winner(conv(4).eval(), torch.randn(1, 4, 9, 9))
+        assert row["ran"] == "mine.good" and bad.calls == 1
+        assert "ended an earlier run" in candidates(row)["mine.bad"]["reasons"][0]
+        command("cache clear")
+        with pytest.raises(torchplan.Error, match=r"mine\.bad broke"):
+            winner()
+
+    def test_the_note_is_there_before_the_launch_and_gone_after_it(self, rival, cache_folder):
+        def notes():
+            return [it.read_text() for it in cache_folder.glob("attempts/*") if not it.suffix]
+
+        seen = []
+        rival("mine", lambda _: seen.append(notes()) or 0.5)
+        assert winner()["ran"] == "mine"
+        assert "mine@" in seen[0][0] and notes() == []
+
+    def test_an_interruption_or_a_folder_that_cannot_be_written_bars_nothing(
+        self, rival, cache_folder
+    ):
+        def interrupted_at_first(self):
+            if self.calls == 1:
+                raise KeyboardInterrupt
+            return 0.5
+
+        rival("mine", interrupted_at_first)
+        with pytest.raises(KeyboardInterrupt):
+            winner()
+        assert winner()["ran"] == "mine"
+        shutil.rmtree(cache_folder / "attempts")
+        (cache_folder / "attempts").touch()
+        assert winner()["ran"] == "mine"
 
 
 def test_equal_layers_are_timed_once(rival):

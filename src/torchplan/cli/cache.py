@@ -9,6 +9,7 @@ import click
 
 from torchplan.cli import options
 from torchplan.errors import StoreError
+from torchplan.store import attempts
 from torchplan.store.timing_store import MOST_BYTES, TimingStore, default_path
 from torchplan.text import columns, printable
 from torchplan.units import format_size
@@ -53,9 +54,10 @@ def show(as_json: bool) -> None:
 
 @cache.command()
 def clear() -> None:
-    """Forget every timing."""
+    """Forget every timing, and every kernel that crashed."""
     store = TimingStore(default_path())
     store.clear()
+    attempts.clear(store.path)
     click.echo(printable(f"Cleared {store.path}."))
 
 

@@ -15,11 +15,12 @@ from torch import Tensor
 from torchplan import accuracy
 from torchplan.candidate import STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS, is_registered, stock_for
-from torchplan.errors import UsageError, summarize
+from torchplan.errors import Error, UsageError, summarize
 from torchplan.native import memory, private
 from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.native.denormals import flushing
 from torchplan.operation import Bilinear, Judge, Operands
+from torchplan.planning.evidence import attempt_of
 from torchplan.planning.fusing import Epilogue
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
@@ -34,6 +35,8 @@ _SAMPLE = 512
 _PACKS_NARROW = ("linear", "cpu", "float32")
 _QUEUED_SECONDS, _MOST_QUEUED = 1e-3, 8  # for one sample on a GPU
 _STARTS_SLOWLY = ("cuda",)  # a first call there loads kernels, or compiles them
+_CAN_BE_LOST = ("cuda",)  # after a bad access there, every call fails until the process ends
+_CRASHED = "ended an earlier run, which 'torchplan cache clear' forgets"
 
 clock: Callable[[], float] = time.perf_counter
 
@@ -221,6 +224,24 @@ class Bench:
 
     def check(self, candidate: Candidate[Any], trial: Trial) -> None:
         """Runs a candidate once, and rejects it if it is wrong."""
+        if self.problem.device not in _CAN_BE_LOST or candidate.name == STOCK:
+            return self._check(candidate, trial)
+        wait, attempt = _waiter(self.problem.device), attempt_of(candidate, self.problem)
+        wait()  # an earlier fault is not this candidate's
+        with attempt.under_way() as fatal:
+            if fatal:
+                return trial.reject("failed", _CRASHED)
+            self._check(candidate, trial)
+            try:
+                wait()
+            except RuntimeError as error:
+                attempt.was_fatal()
+                raise Error(
+                    f"{candidate.name} broke the device's context on {self.problem} "
+                    f"({summarize(error)}). Start the program again: it is barred from now on."
+                ) from error
+
+    def _check(self, candidate: Candidate[Any], trial: Trial) -> None:
         guarded = is_registered(candidate)
         operands = tuple(map(_copied, self._operands)) if guarded else self._operands
         judge, tolerance = self._judge, self.terms.tolerance(self.problem)

@@ -17,6 +17,7 @@ from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS, is_registered
 from torchplan.errors import StoreError, StoreWarning
 from torchplan.problem import Problem
+from torchplan.store.attempts import Attempt
 from torchplan.store.timing_store import DamagedStore, Key, Seconds, TimingStore, default_path
 from torchplan.timing import Conditions
 
@@ -50,6 +51,14 @@ def stored_name(candidate: Candidate[Any]) -> str:
         return candidate.name
     methods = [it for kind in type(candidate).__mro__ for it in vars(kind).values()]
     return f"{candidate.name}@{candidate.revision or digest_of_code(methods)}"
+
+
+def attempt_of(candidate: Candidate[Any], problem: Problem) -> Attempt:
+    """For any sizes, or each layer would take a run of its own to find the same fault."""
+    context = machine.context(problem.device, OPERATIONS[problem.op].kind)
+    where = {key: context.get(key) for key in ("gpu", "torch", "cudnn")}
+    what = (stored_name(candidate), problem.op, problem.direction, problem.dtype)
+    return Attempt(default_path(), _text([*what, where]))
 
 
 def digest_of_code(values: Iterable[object]) -> int:
