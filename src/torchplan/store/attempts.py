@@ -30,8 +30,12 @@ class Attempt:
                 stack.enter_context(FileLock(self._note.with_suffix(".lock")))
                 self._fatal = self._note.exists()
                 self._note.write_text(self._description, errors="replace")
-                stack.callback(lambda: self._fatal or self._note.unlink(missing_ok=True))
+                stack.callback(self._end)
             yield self._fatal
+
+    def _end(self) -> None:
+        if not self._fatal:
+            self._note.unlink(missing_ok=True)
 
     def was_fatal(self) -> None:
         """For a process that lives on, without its device."""
