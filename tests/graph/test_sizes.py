@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusing import assert_like_stock, captured, norm
-from support import Call, conv, tune_regardless
+from support import Call, assert_close, conv, tune_regardless
 from torch import nn
 
 import torchplan
@@ -170,3 +170,16 @@ def test_a_size_that_is_one_at_first():
     model, stock = captured(nn.Sequential(nn.Conv2d(3, 8, 3, 2, 1), nn.ReLU(), nn.MaxPool2d(2)))
     for side in (16, 4, 12):
         assert_like_stock(model, stock, torch.randn(2, 3, side, side))
+
+
+@torch.no_grad()
+def test_a_batch_at_which_stock_changes_its_layout(monkeypatch):
+    def forward(m, x):
+        y = m.conv(x)
+        return y * (2 if y.is_contiguous() else 3)
+
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    model, stock = captured(Call(forward, conv=nn.Conv2d(4, 4, 3)))
+    for batch in (2, 3, 17):
+        x = torch.randn(batch, 4, 8, 8).contiguous(memory_format=torch.channels_last)
+        assert_close(model(x), stock(x))

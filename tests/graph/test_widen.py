@@ -115,3 +115,46 @@ def test_a_pin_holds_for_the_type_that_it_was_made_for(dtype):
     x = torch.randint(-2, 2, (3, 8)).to(dtype)
     assert_like_stock(model, stock, x)
     assert rows(model, x)[0]["ran"] == "upcast.torch"
+
+
+def _after_a_write(m, x, alias):
+    y = m.layer(x)
+    alias.add_(1)
+    return y + x
+
+
+def _after_batch_norm(m, x, _):
+    y = m.layer(x) + m.mean
+    F.batch_norm(x, m.mean, m.variance, training=True)
+    return y, x + m.mean
+
+
+def _after_setting_data(m, x, _):
+    y, before = m.layer(x), x * 2
+    x.data = x * 3
+    return y, before, x + 1
+
+
+_CORNERS = {
+    "tuple": lambda m, x, _: m.layer(x).tensor_split(2, -1)[0] * 2,
+    "number": lambda m, x, _: (m.layer(x) * 0 + 0.1 - 0.1, 0.485 - x / 64, x.add(x, alpha=0.1)),
+    "quotient": lambda m, x, _: (m.layer(x).div(0.1, rounding_mode="trunc"), 1e-3 / (x * 1e-6)),
+    "expanded": lambda m, x, _: x[0].expand_as(x) + m.layer(x).t(),
+    "zero": lambda m, x, _: 1 / -m.layer(x).relu(),
+    "alias": _after_a_write,
+    "batch norm": _after_batch_norm,
+    "data": _after_setting_data,
+}
+
+
+@pytest.mark.parametrize("corner", _CORNERS)
+def test_corners_give_stocks_bits_and_strides(dtype, corner):
+    model = Call(_CORNERS[corner], layer=whole_numbers(dtype))
+    for name in ("mean", "variance"):
+        model.register_buffer(name, torch.ones(8, dtype=dtype))
+    models, x = captured(model), torch.randint(1, 30, (8, 8)).to(dtype)
+    for shared in (False, True):
+        inputs = [x.clone() for _ in models]
+        pairs = zip(models, inputs, strict=True)
+        results = (it(own, own[:] if shared else own.clone()) for it, own in pairs)
+        torch.testing.assert_close(*results, rtol=0, atol=0, check_stride=True)

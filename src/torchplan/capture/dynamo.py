@@ -158,8 +158,9 @@ def _dynamo(names: dict[int, str]) -> Iterator[None]:
     def select_backend(
         input: Any, *rest: Any, real: Any = torch._C._select_conv_backend, **more: Any
     ) -> Any:
-        """Its thresholds would each become a guard, and in 2-D they do not change the layout."""
-        unguarded = is_tracing() and input.dim() <= 4
+        """Its thresholds would each become a guard, and choose between backends of one layout."""
+        by_onednn = torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled
+        unguarded = is_tracing() and by_onednn and input.dim() <= 4 and input.dtype is torch.float32
         with input.fake_mode.shape_env.suppress_guards() if unguarded else contextlib.nullcontext():
             return real(input, *rest, **more)
 

@@ -14,7 +14,10 @@ def rotate(x: Tensor, cosines: Tensor, sines: Tensor) -> Tensor:
 
 
 def widened(x: Tensor) -> Tensor:
-    return x.float()
+    """An expanded tensor stays so, or it would decide the strides of later results."""
+    if 0 not in x.stride():
+        return x.float()
+    return x[(*(slice(None if it else 1) for it in x.stride()),)].float().expand(x.shape)
 
 
 def rounded(x: Tensor, dtype: torch.dtype) -> Tensor:

@@ -22,14 +22,14 @@ WHY = "why"  # it is a torch call, for this reason
 BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only segments read it
 
 # Calls that depend on nothing but their arguments, and change nothing.
-_PURE = ops.spellings("""
+PURE = ops.spellings("""
     __and__ __getitem__ abs add and_ arange bool cat clamp clone contiguous cos cumsum div embedding
     eq expand expand_as float floordiv full full_like gather ge getitem gt index_select int
     interpolate invert le log long lt masked_fill matmul min minimum mod mul ne neg new_full
     new_ones new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to
     transpose tril triu truediv type_as unsqueeze view where zeros zeros_like
 """) | {composites.widened, composites.rounded}
-_READING = ops.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
+READING = ops.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b")
 
 
@@ -52,7 +52,7 @@ def hoist(graph: Graph) -> None:
     movable, readable, wanted = set[Node](), set[Node](), set[Node]()
     given = {facts_of(it).storage for it in graph.find_nodes(op="placeholder")} - {0}
     for node in graph.nodes:
-        pure = node.target in _PURE or facts_of(node).number is not None
+        pure = node.target in PURE or facts_of(node).number is not None
         inputs = node.all_input_nodes
         settled = all(it in readable and not facts_of(it).written for it in inputs)
         if node.op == "placeholder" or (pure and settled and "out" not in node.kwargs):
@@ -72,7 +72,7 @@ def hoist(graph: Graph) -> None:
 def _may_write_to(storages: set[int], node: Node, recognised: bool) -> bool:
     """An unknown call may do so unseen, as batch norm does in training, or setting `data`."""
     inputs = [it for it in map(facts_of, node.all_input_nodes) if it.storage in storages]
-    harmless = recognised or node.target in _PURE or node.target in _READING
+    harmless = recognised or node.target in PURE or node.target in READING
     return any(it.written or not harmless for it in inputs)
 
 

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 from torchplan.graph import composites
 from torchplan.graph.facts import Facts, facts_of
 from torchplan.graph.matching import is_call, shape_of
+from torchplan.graph.partition import PURE, READING
 
 # torch computes these in float32 too, and rounds once.
 _ROUNDING = """
@@ -23,6 +24,7 @@ _EXACT = """
     transpose unbind unflatten unsqueeze view
 """
 _CASTS = "bfloat16 float half to type_as"
+_KNOWN = f"{_ROUNDING} {_EXACT} {_CASTS} dropout"
 
 
 def widen(graph: Graph) -> None:
@@ -39,6 +41,8 @@ class _Twins:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self._twins = graph, dict[Node, Node]()
+        self._first: dict[Node, Node] = {}  # twins that a write may have outdated since
+        self._given = {facts_of(it).storage for it in graph.find_nodes(op="placeholder")}
 
     def add(self, node: Node) -> bool:
         """Whether the node has a twin now, which does not need it."""
@@ -46,16 +50,30 @@ class _Twins:
             facts_of(node),
             [it for it in node.all_input_nodes if shape_of(it) is not None],
         )
-        if not inputs or any(facts_of(it).written for it in (node, *inputs)):
+        written = any(facts_of(it).written for it in (node, *inputs))
+        if written or not (node.target in PURE | READING or is_call(node, _KNOWN)):
+            self._forget({facts_of(it).storage for it in inputs})
+            return False
+        if not inputs:
             return False
         with self._graph.inserting_before(node):
             if is_call(node, _CASTS) and node.args[0] is inputs[0]:
                 self._cast(node, inputs[0])
             elif facts.narrow and is_call(node, "dropout") and _is_idle(node):
                 self._twins[node] = self._twin(inputs[0])
-            elif _takes_floats(node, inputs):
+            elif _takes_floats(node, inputs) and all(
+                shape_of(it) or it in self._twins for it in inputs
+            ):
                 self._repeat(node)
+        if node in self._twins:
+            self._first[node] = self._twins[node]
         return node in self._twins
+
+    def _forget(self, storages: set[int]) -> None:
+        """A call may write unseen to what it is given, and inputs may share memory unseen."""
+        storages |= self._given if storages & self._given else set()
+        for node in [it for it in self._twins if facts_of(it).storage in storages]:
+            del self._twins[node]
 
     def _cast(self, node: Node, source: Node) -> None:
         made, given = facts_of(node), facts_of(source)
@@ -71,6 +89,10 @@ class _Twins:
 
     def _repeat(self, node: Node) -> None:
         args, kwargs = map_arg((node.args, node.kwargs), self._twin)
+        if is_call(node, "add sub"):  # which round a number first
+            args = tuple(
+                it if isinstance(it, Node) else _nearest(it, facts_of(node).narrow) for it in args
+            )
         twin = self._graph.create_node(node.op, node.target, args, kwargs)
         twin.meta["facts"] = facts = _wide(node, twin)
         if is_call(node, _ROUNDING):
@@ -95,7 +117,7 @@ class _Twins:
             self._graph.erase_node(node)
         elif all(facts_of(it).storage != facts.storage for it in node.all_input_nodes):
             node.op, node.target = "call_method", "to"
-            node.args, node.kwargs = (self._twins[node], facts.narrow), {}
+            node.args, node.kwargs = (self._first[node], facts.narrow), {}
             min(node.users).prepend(node)
 
 
@@ -104,6 +126,10 @@ def _wide(node: Node, twin: Node) -> Facts:
     return facts._replace(
         ordinary=True, narrow=None, weight=False, tensor=id(twin), storage=-facts.storage
     )
+
+
+def _nearest(number: Any, dtype: torch.dtype) -> float:
+    return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
 def _is_idle(dropout: Node) -> bool:
@@ -115,4 +141,8 @@ def _takes_floats(node: Node, inputs: list[Node]) -> bool:
     narrow, masks = facts_of(node).narrow, is_call(node, "scaled_dot_product_attention")
     alike = all(it.narrow is narrow or (masks and it.boolean) for it in map(facts_of, inputs))
     plain = not any(isinstance(it, torch.dtype) for it in (*node.args, *node.kwargs.values()))
+    if is_call(node, "add sub div truediv"):  # in these, other forms round on the way
+        symbols = len(inputs) < len(node.all_input_nodes)
+        inverts = is_call(node, "div truediv") and node.args[:1] != (*inputs[:1],)
+        plain &= len(node.args) == 2 and not (node.kwargs or symbols or inverts)
     return bool(narrow) and alike and plain and is_call(node, _ROUNDING + _EXACT)

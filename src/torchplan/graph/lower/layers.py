@@ -267,4 +267,6 @@ def _folded(
         factor, term = affine.fold(*map(flat, affine.vectors))
         both[:, :channels] *= factor
         shift += term
+    if not bias and all(it.name == "scale" for it in affines):
+        shift.fill_(-0.0)  # which keeps the sign of a zero
     return both.flatten()
