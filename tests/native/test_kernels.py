@@ -14,7 +14,7 @@ import torchplan
 from torchplan.native import extension, memory, pointwise
 from torchplan.native.conv import Geometry, NativeConv, Schedule
 from torchplan.native.layout import relayout, strides_of, suggested_layout
-from torchplan.native.pointwise import ACTIVATIONS
+from torchplan.native.pointwise import ACTIVATIONS, ROUNDINGS
 
 pytestmark = pytest.mark.native
 
@@ -25,7 +25,8 @@ SCHEDULES = st.builds(Schedule, st.sampled_from([1, 5, 6, 18, 48, 200]), st.bool
 WINOGRADS = ["winograd2", "winograd4", "winograd6", "winograd_five", "winograd_strided"]
 STEMS = ["winograd3_stem", "winograd5_stem"]
 
-STOCK = {name: getattr(F, name) for name in ACTIVATIONS if name != "gelu_tanh"}
+CONTINUOUS = [name for name in ACTIVATIONS if name not in ROUNDINGS.values()]
+STOCK = {name: getattr(F, name) for name in CONTINUOUS if name != "gelu_tanh"}
 STOCK["gelu_tanh"] = functools.partial(F.gelu, approximate="tanh")
 
 
@@ -80,7 +81,7 @@ def any_step(data, x, residual=None):
         weight, shift, mean, variance = (each.double() for each in vectors)
         x = F.batch_norm(x, mean, variance, weight, shift, eps=0.1)
     x = x if residual is None else x + residual.tensor
-    if name := data.draw(st.sampled_from([None, *ACTIVATIONS])):
+    if name := data.draw(st.sampled_from([None, *CONTINUOUS])):
         step, x = step.activated(*ACTIVATIONS[name][1:]), STOCK[name](x)
     return step, x
 
@@ -252,7 +253,7 @@ def activated(isa, name, x):
     return result
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_each_activation_is_as_accurate_as_its_header_says(isa, name):
     sizes = torch.cat([torch.linspace(0, 20, 100_001), torch.logspace(-30, 37, 1000)])
     x = torch.cat([sizes, -sizes])
@@ -260,13 +261,21 @@ def test_each_activation_is_as_accurate_as_its_header_says(isa, name):
     assert (error / x.abs().clamp(min=1)).max() <= 2e-7
 
 
-@pytest.mark.parametrize("name", ACTIVATIONS)
+@pytest.mark.parametrize("name", CONTINUOUS)
 def test_what_is_not_finite_stays_so_unless_it_is_clamped(isa, name):
     x = torch.tensor([torch.nan, -torch.nan, torch.inf, -torch.inf, 1.0]).repeat(7)
     actual, expected = activated(isa, name, x), STOCK[name](x.double())
     finite = expected.isfinite()
     assert actual[x.isnan()].isnan().all() and torch.equal(actual.isfinite(), finite)
     assert_within(2e-7, actual[finite], expected[finite])
+
+
+@pytest.mark.parametrize("dtype", ROUNDINGS)
+def test_rounding_to_16_bits_is_torchs(isa, dtype):
+    ends = torch.tensor([0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
+    x = ((torch.arange(-(2**15), 2**15)[:, None] << 16) + ends).int().view(torch.float32).flatten()
+    actual, expected = activated(isa, ROUNDINGS[dtype], x), x.to(dtype).float()
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
 
 
 @pytest.mark.parametrize("name", ["relu6", "silu"])  # in registers, and in a pass of its own

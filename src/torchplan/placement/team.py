@@ -115,7 +115,9 @@ def _muster(store: Any, rank: int, ranks: int, subject: str, seconds: float) -> 
             its = store.add(f"{other}/turns", 0)
             if its > last and store.check([key := f"{other}/{its}/subject"]):
                 is_over = store.check([f"{other}/{its}/left"])
-                if not is_over or store.add(f"{other}/met/{rank}", 0) == turn:
+                has_met = store.add(f"{other}/met/{rank}", 0) == turn
+                # Or it may have met this rank in a later turn than the one that was read.
+                if not is_over or (has_met and store.add(f"{other}/turns", 0) == its):
                     turns |= {other: its} if store.get(key).decode() == subject else {}
                     store.add(f"{rank}/met/{other}", its - met.pop(other))
         if not met:
