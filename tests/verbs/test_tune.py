@@ -13,6 +13,7 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching import scope
+from torchplan.attaching.attach import router_of
 from torchplan.native import private
 
 
@@ -114,7 +115,9 @@ def test_every_form_of_example(example):
 
 
 def test_several_examples_give_several_shapes():
-    plan = str(torchplan.tune(conv().eval(), image(side=8), image(side=20)))
+    torchplan.tune(model := conv().eval(), image(side=8), image(side=20))
+    # A printed plan has one line for both if the same candidate wins.
+    plan = " ".join(map(str, router_of(model).layer.plan.choices))
     assert "2x8x8x8" in plan and "2x8x20x20" in plan
 
 
