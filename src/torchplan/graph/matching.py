@@ -7,7 +7,7 @@ from typing import Any
 from torch.fx import Node
 
 from torchplan.graph.facts import facts_of
-from torchplan.graph.ops import spellings
+from torchplan.graph.readers import spellings
 
 Found = dict[str, Any]
 
@@ -25,12 +25,16 @@ def is_call(value: Any, names: str) -> bool:
     )
 
 
+def is_idle(dropout: Node) -> bool:
+    flags = (*dropout.args[2:3], *map(dropout.kwargs.get, ("training", "train")))
+    return any(it is False for it in flags)
+
+
 def bare(value: Any) -> Any:
     """Without the calls that give their argument back."""
     while is_call(value, "to float type_as dropout") and value.args:
         facts, source = facts_of(value), facts_of(value.args[0])
-        flags = (*value.args[2:3], *map(value.kwargs.get, ("training", "train")))
-        idle = not is_call(value, "dropout") or any(it is False for it in flags)
+        idle = not is_call(value, "dropout") or is_idle(value)
         if not (idle and facts.ordinary and source.ordinary) or facts.written:
             break
         value = value.args[0]

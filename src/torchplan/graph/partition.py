@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Graph, Node
 
-from torchplan.graph import composites, ops
+from torchplan.graph import composites, ops, readers
 from torchplan.graph.facts import Facts, facts_of
 from torchplan.graph.ops import Op, Value
 
@@ -22,14 +22,14 @@ WHY = "why"  # it is a torch call, for this reason
 BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only segments read it
 
 # Calls that depend on nothing but their arguments, and change nothing.
-PURE = ops.spellings("""
+PURE = readers.spellings("""
     __and__ __getitem__ abs add and_ arange bool cat clamp clone contiguous cos cumsum div embedding
     eq expand expand_as float floordiv full full_like gather ge getitem gt index_select int
     interpolate invert le log long lt masked_fill matmul min minimum mod mul ne neg new_full
     new_ones new_zeros not_ ones ones_like or_ permute repeat reshape rsub sin sub tensor to
     transpose tril triu truediv type_as unsqueeze view where zeros zeros_like
 """) | {composites.widened, composites.rounded}
-READING = ops.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
+READING = readers.spellings("conv1d conv2d linear layer_norm scaled_dot_product_attention t")
 _SYMBOL = re.compile(r"\b[a-z]+\d+\b")
 
 
@@ -107,8 +107,8 @@ def recognise(
         if facts.shape is None:
             known[node] = facts.number
             continue
-        known[node] = Value(node, facts.shape, ops.is_constant(node, known))
-        if not known[node].constant and (op := ops.read(node, known)):
+        known[node] = Value(node, facts.shape, readers.is_constant(node, known))
+        if not known[node].constant and (op := readers.read(node, known)):
             if without_identities and isinstance(op, ops.Reshape) and op.input.shape == facts.shape:
                 known[node] = op.input
             else:
@@ -205,7 +205,7 @@ def _extract(
     read = dict.fromkeys(it for node in nodes for it in node.all_input_nodes if it not in members)
     names = _SYMBOL.findall(str([facts_of(it).sizes for it in (*read, *nodes)]))
     read = dict.fromkeys(symbols[name] for name in names if name in symbols) | read
-    inputs = sorted(read, key=lambda it: it.op == "placeholder" and ops.is_constant(it, {}))
+    inputs = sorted(read, key=lambda it: it.op == "placeholder" and readers.is_constant(it, {}))
     copies = {node: graph.placeholder(node.name) for node in inputs}
     for node, copy in copies.items():
         copy.meta["facts"] = facts_of(node)

@@ -12,7 +12,7 @@ from torch.fx.node import map_arg
 
 from torchplan.graph import composites
 from torchplan.graph.facts import Facts, facts_of
-from torchplan.graph.matching import is_call, shape_of
+from torchplan.graph.matching import is_call, is_idle, shape_of
 from torchplan.graph.partition import PURE, READING
 
 # torch computes these in float32 too, and rounds once.
@@ -59,7 +59,7 @@ class _Twins:
         with self._graph.inserting_before(node):
             if is_call(node, _CASTS) and node.args[0] is inputs[0]:
                 self._cast(node, inputs[0])
-            elif facts.narrow and is_call(node, "dropout") and _is_idle(node):
+            elif facts.narrow and is_call(node, "dropout") and is_idle(node):
                 self._twins[node] = self._twin(inputs[0])
             elif _takes_floats(node, inputs) and all(
                 shape_of(it) or it in self._twins for it in inputs
@@ -130,10 +130,6 @@ def _wide(node: Node, twin: Node) -> Facts:
 
 def _nearest(number: Any, dtype: torch.dtype) -> float:
     return torch.tensor(number, dtype=torch.float64, device="cpu").to(dtype).item()
-
-
-def _is_idle(dropout: Node) -> bool:
-    return any(it is False for it in (*dropout.args[2:3], dropout.kwargs.get("training")))
 
 
 def _takes_floats(node: Node, inputs: list[Node]) -> bool:

@@ -134,9 +134,7 @@ class Bench:
         self._solvers: dict[str, Solver] = {}
         self._stock_result: Any = None
         self._frugal = terms.room is not None  # it keeps nothing of one candidate for the next
-        self.first_runs: dict[
-            str, float
-        ] = {}  # seconds without packing, of those that were checked
+        self.first_runs: dict[str, float] = {}  # of those checked: seconds without packing
 
     def on_copies(self) -> "Bench":
         operands = tuple(map(_copied, self._operands))

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchplan.candidates import FRONTS, through_front
-from torchplan.graph import ops
+from torchplan.graph import ops, readers
 from torchplan.graph.facts import facts_of
 from torchplan.graph.fuse import fuse
 from torchplan.graph.lower import Chosen, lower
@@ -92,9 +92,9 @@ class Choosing:
         return [values[node] for node in self._results]
 
     def _call(self, node: Node, args: Any, kwargs: Any) -> Any:
-        if facts_of(node).shape is None or ops.is_constant(node, self._known):
+        if facts_of(node).shape is None or readers.is_constant(node, self._known):
             return call(node, args, kwargs)
-        if op := ops.read(node, self._known):
+        if op := readers.read(node, self._known):
             self._ops[node] = op
         else:
             self.outside[node] = "the executor does not take these sizes"
@@ -116,14 +116,14 @@ class Choosing:
         elif isinstance(op, ops.Reshape) and op.input.shape == shape:
             self._known[node] = self._ops.pop(node).input
         else:
-            self._known[node] = Value(node, shape, ops.is_constant(node, self._known))
+            self._known[node] = Value(node, shape, readers.is_constant(node, self._known))
             if op:
                 op.result = self._known[node]
         if isinstance(value, Tensor) and node.op == "placeholder":
             usual = facts_of(node).weight or value.dtype in (torch.float32, torch.bool, torch.int64)
             if not (usual and value.data_ptr()):
-                readers = (it for it in node.users if facts_of(it).shape is not None)
-                self.outside |= dict.fromkeys(readers, "it reads an empty or unusual tensor")
+                users = (it for it in node.users if facts_of(it).shape is not None)
+                self.outside |= dict.fromkeys(users, "it reads an empty or unusual tensor")
         elif not isinstance(op, ops.Planned):
             for nodes in (self._holds, self._laid_out):
                 if not nodes.isdisjoint(node.all_input_nodes):

@@ -14,7 +14,7 @@ from torch.profiler import record_function
 
 from torchplan import accuracy
 from torchplan.errors import summarize
-from torchplan.graph import composites, ops
+from torchplan.graph import composites, readers
 from torchplan.graph.program import Binding, Sized
 from torchplan.graph.sizes import decoded
 from torchplan.native import memory, private
@@ -51,7 +51,9 @@ class Segment:
 
     def __init__(self, graph: Graph, layers: Any, executable: Callable[..., Any]) -> None:
         self._graph, self._layers, self._executable = graph, layers, executable
-        self._inputs = sum(not ops.is_constant(it, {}) for it in graph.find_nodes(op="placeholder"))
+        self._inputs = sum(
+            not readers.is_constant(it, {}) for it in graph.find_nodes(op="placeholder")
+        )
         self._runners: dict[Any, Runner] = {}
         self._made: list[_Made] = []
 
