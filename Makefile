@@ -67,6 +67,7 @@ format: $(VENV)/.extra-lint
 bench: $(VENV)/.built $(VENV)/.extra-bench
 	$(BIN)/python benchmarks/models.py
 	$(BIN)/python benchmarks/language.py
+	$(BIN)/python benchmarks/precision.py
 
 SITE = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 

@@ -1,4 +1,4 @@
-"""CTranslate2 in float32, which gives the ids of the tokens that it generates.
+"""CTranslate2, which gives the ids of the tokens that it generates.
 
 It runs in a process of its own. In one with torch, either of them was up to 17% slower.
 """
@@ -21,7 +21,7 @@ def _loaded(kind: str, folder: Path, threads: int) -> Any:
     import ctranslate2
 
     load = ctranslate2.Generator if kind == "text" else ctranslate2.models.Whisper
-    return load(str(folder), "cpu", compute_type="float32", intra_threads=threads)
+    return load(str(folder), "cpu", compute_type="default", intra_threads=threads)
 
 
 def _continue(folder: Path, threads: int, prompt: list[str], count: int, beams: int) -> list[int]:
@@ -50,19 +50,27 @@ def _transcribe(
     return result.sequences_ids[0]
 
 
-def _in_worker(call: Callable[..., list[int]], name: str, folder: Path, *arguments: Any) -> Runner:
+def _in_worker(
+    call: Callable[..., list[int]], name: str, folder: Path, *arguments: Any, kind: str = "float32"
+) -> Callable[..., list[int]]:
     def convert(into: Path) -> None:
         from ctranslate2.converters import TransformersConverter
 
-        TransformersConverter(name).convert(str(into), quantization="float32", force=True)
+        TransformersConverter(name).convert(str(into), quantization=kind, force=True)
 
     arguments = (converted(folder, convert), torch.get_num_threads(), *arguments)
     worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-    return lambda: worker.submit(call, *arguments).result()
+    return lambda *more: worker.submit(call, *arguments, *more).result()
 
 
 def continuing(name: str, prompt: list[str], count: int, beams: int, folder: Path) -> Runner:
     return _in_worker(_continue, name, folder, prompt, count, beams)
+
+
+def continuer(name: str, count: int, kind: str, folder: Path) -> Callable[[list[str]], list[int]]:
+    """For any prompt, with weights of that kind."""
+    run = _in_worker(_continue, name, folder, kind=kind)
+    return lambda prompt: run(prompt, count, 1)
 
 
 def transcribing(

@@ -74,11 +74,11 @@ def import_openvino() -> ModuleType:
     return openvino
 
 
-def on_openvino(source: bytes | Path, inputs: Mapping[str, Tensor]) -> Runner:
+def on_openvino(source: bytes | Path, inputs: Mapping[str, Tensor], precision: str = "f32") -> Runner:
     core = import_openvino().Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",
-        "INFERENCE_PRECISION_HINT": "f32",
+        "INFERENCE_PRECISION_HINT": precision,
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
         "ENABLE_HYPER_THREADING": True,  # or it may use fewer threads than the others
     }

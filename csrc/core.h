@@ -149,6 +149,8 @@ struct Pooling {
   PixelStrides strides = {};
 };
 
+struct ConvStage;
+
 // Sizes are in floats. Packed filters depend on the filters' shape and groups alone.
 struct ConvKernel {
   Index (*packed_size)(const ConvShape&);
@@ -162,6 +164,11 @@ struct ConvKernel {
   // `pack_narrow` gives false, and leaves nothing of use.
   Index (*narrow_size)(const ConvShape&) = nullptr;
   bool (*pack_narrow)(const ConvShape&, Filters, float* packed, Threads) = nullptr;
+  // Several linear layers of this kernel on one input, in the largest of their workspaces. If
+  // `gated`, there are two of one width, and only the second's output is written: the product of
+  // both results.
+  void (*run_together)(const ConvStage*, Index count, bool gated, float* workspace,
+                       Threads) = nullptr;
 };
 
 // One of several convolutions in a row. All are NHWC, and each is the only reader of the last.
@@ -349,15 +356,24 @@ struct KernelSet {
   // The same on the same packed weights, by Strassen's algorithm where the sizes repay it. A row's
   // errors follow its own largest input, and what is not finite in one row spoils no other.
   const ConvKernel* strassen_product;
-  // Several of those on one input, in the largest of their workspaces. If `gated`, there are two of
-  // one width, and only the second's output is written: the product of both results.
-  void (*products)(const ConvStage*, Index count, bool gated, float* workspace, Threads);
+  // In narrower arithmetic, with float32 inputs and outputs. Any shape with one group, NHWC only.
+  // A pixel's errors follow its own size, and what is not finite makes NaN of all that it reaches.
+  // In `weights8` and `weights4`, the inputs have 16 bits.
+  const ConvKernel *int16, *int8, *weights8, *weights4;
+  const ConvKernel *int16_vnni, *int8_vnni, *bfloat16;  // see Extensions
   // Gives false if an index is outside the table.
   bool (*look_up)(const Lookup&, Pixels<const float> residual, Pixels<float> output, Threads);
 };
 
 // The sets that this processor can run, best first, ending in a null.
 const KernelSet* const* runnable_kernel_sets();
+
+// Whether the processor has the instructions that some of a set's kernels are for. Without them,
+// those kernels must not be called, except in the baseline set, where they are merely slow.
+struct Extensions {
+  bool vnni, bfloat16;
+};
+Extensions extensions_of(const KernelSet&);
 
 // The floats of a core's first and second cache that one thread can count on.
 struct Caches {

@@ -21,7 +21,8 @@ ORDER = """
     store
     candidates
     operation
-    choice timing outcome
+    outcome
+    choice timing
     candidate machine
     native
     accuracy rules

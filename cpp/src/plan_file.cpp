@@ -80,8 +80,9 @@ bool same_call(const Problem& one, const Problem& other) {
 PlanFile::PlanFile(const std::string& path) try {
   const Json file = read_json(path);
   if (normal_name(file["format"]) != "torchplan-plan") throw Error("it is not a torchplan plan");
-  if (const std::int64_t version = file["version"].integer(); version != 1) {
-    throw Error(c10::str("it has format version ", version, ", and this release reads 1"));
+  // Version 2 adds narrow candidates beside those in full precision, which are the ones read here.
+  if (const std::int64_t version = file["version"].integer(); version < 1 || version > 2) {
+    throw Error(c10::str("it has format version ", version, ", and this release reads 1 to 2"));
   }
   on_miss_ = file["settings"]["on_miss"].text("tune");
   rules_ = rules_from(file["settings"]["rules"]);

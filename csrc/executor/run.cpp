@@ -46,7 +46,7 @@ class Executor {
 
   void operator()(const op::Products& it) const {
     with_stages(it.stages, [&](const ConvStage* stages, Index count) {
-      kernels_.products(stages, count, it.gated, frame_->workspace, threads_);
+      stages->kernel->run_together(stages, count, it.gated, frame_->workspace, threads_);
     });
   }
 

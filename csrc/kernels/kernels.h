@@ -12,6 +12,7 @@ extern const GradientKernel kWinograd2Gradient, kWinograd4Gradient, kWinograd6Gr
 extern const GradientKernel kWinograd2RowGradient, kWinograd4RowGradient, kWinograd6RowGradient;
 extern const GradientKernel kDirectGradient, kDepthwiseGradient;
 extern const ConvKernel kProduct, kStrassenProduct;
+extern const ConvKernel kInt16, kInt16Vnni, kInt8, kInt8Vnni, kWeights8, kWeights4, kBfloat16;
 extern const AttentionKernel kAttention;
 extern const BandedKernel kBanded;
 extern const NormKernel kBatchNorm;
@@ -31,7 +32,6 @@ void unpool(const ConvShape&, const float* grad_output, const Index* indices, bo
             float* grad_input, Threads);
 std::uint64_t checksum(const void* data, Index bytes);
 
-void products(const ConvStage*, Index count, bool gated, float* workspace, Threads);
 void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);
 void interleave(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
 bool look_up(const Lookup&, Pixels<const float> residual, Pixels<float> output, Threads);

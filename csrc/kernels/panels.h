@@ -12,7 +12,6 @@ namespace torchplan::TORCHPLAN_ISA {
 // With kBfloat, two vectors share the lanes of one: the first has their low halves.
 enum class Form { kFloat, kBfloat, kHalf };
 
-typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 typedef std::uint16_t Halves __attribute__((vector_size(2 * kLanes), aligned(2), may_alias));
 
 constexpr Index row_floats(Form form) { return kPanelWidth / (form == Form::kFloat ? 1 : 2); }

@@ -6,46 +6,19 @@ namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
 // A thread's part of the workspace is a line for the note, the method's floats, and the gates.
-Index gates_offset(const Method& method) {
-  return kLineFloats + round_up(method.scratch_floats, kLineFloats);
-}
+Index gates_offset(const Method& method) { return round_up(method.scratch_floats, kLineFloats); }
 
 Index private_floats(const Method& method, Index rows) {
-  return stagger(gates_offset(method) +
+  return stagger(kLineFloats + gates_offset(method) +
                  ceil_div(rows, method.blocks) * method.panels * kPanelWidth);
 }
 
-// The widest layer decides, so that its own workspace is enough.
-Method method_for(const ConvStage* stages, Index count) {
-  const ConvShape* widest = &stages->shape;
-  for (const ConvStage* stage = stages; stage < stages + count; ++stage) {
-    if (stage->kernel != &kStrassenProduct) return plain_method(stage->shape);
-    if (stage->shape.out_channels > widest->out_channels) widest = &stage->shape;
-  }
-  return strassen_method(*widest);
+template <Method (*Fit)(const ConvShape&)>
+constexpr ConvKernel on_panels() {
+  ConvKernel kernel = product_kernel<Fit>(Panels::packed_size, Panels::pack);
+  kernel.narrow_size = Panels::narrow_size, kernel.pack_narrow = Panels::pack_narrow;
+  return kernel;
 }
-
-template <const ConvKernel* Self>
-struct Product : Panels {
-  static Schedule schedule(const ConvShape&, Blocking, int) { return {1, true}; }
-
-  static Index workspace_size(const ConvShape& shape, Schedule schedule, int threads) {
-    const ConvStage stage = {Self, shape, schedule, {}};
-    return threads * private_floats(method_for(&stage, 1), rows_of(shape));
-  }
-
-  static void run(const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
-                  Threads threads) {
-    const ConvStage stage = {Self, shape, schedule, operands};
-    products(&stage, 1, false, operands.workspace, threads);
-  }
-
-  static constexpr ConvKernel entry() {
-    ConvKernel kernel = kEntry<Product>;
-    kernel.narrow_size = narrow_size, kernel.pack_narrow = pack_narrow;
-    return kernel;
-  }
-};
 
 }  // namespace
 
@@ -72,12 +45,24 @@ void Strip::finish(Range some, Range columns, Pixels<float> sums) const {
   }
 }
 
+void Strip::finish_sums(Range some, Range columns, float* sums) const {
+  const bool in_registers = finishes_in_registers() && columns.size() == kPanelWidth;
+  for (; in_registers && some.size() >= kTileRows; some.begin += kTileRows, sums += kTileFloats) {
+    RegisterTile<kTileRows, kTileVecs> tile;
+    tile.read(sums, kPanelWidth);
+    finish_tile(tile.sum, operands.epilogue, columns.begin, Lanes(kLanes),
+                residual_at(operands, some.begin, columns.begin),
+                output_at(operands, some.begin, columns.begin));
+  }
+  if (some.size()) finish(some, columns, {sums, kPanelWidth});
+}
+
 void multiply_plainly(const Strip& strip, Scratch scratch) {
-  const Panels& packed = strip.packed;
+  const Panels packed = strip.packed();
   const Index top = strip.rows.begin;
   for (Index panel = strip.panels.begin; panel < strip.panels.end; ++panel) {
     Pass pass = {strip.rows.size(),
-                 strip.depth,
+                 strip.depth(),
                  strip.inputs(top),
                  {packed.form(), packed.at(panel)},
                  scratch.floats + kTileFloats,
@@ -102,10 +87,16 @@ Method plain_method(const ConvShape& shape) {
   return {ceil_div(rows, block), 1, 1, plain_floats(depth), multiply_plainly};
 }
 
-void products(const ConvStage* stages, Index count, bool gated, float* workspace, Threads threads) {
-  const Index rows = rows_of(stages->shape), depth = stages->shape.in_channels;
+Index workspace_size_for(const Method& method, const ConvShape& shape, int threads) {
+  return round_up(method.shared_floats, kLineFloats) +
+         threads * private_floats(method, rows_of(shape));
+}
+
+void run_method(const Method& method, const ConvStage* stages, Index count, bool gated,
+                float* workspace, Threads threads) {
+  const ConvShape& first = stages->shape;
+  const Index rows = rows_of(first), depth = first.in_channels * first.filter.h * first.filter.w;
   if (rows == 0) return;
-  const Method method = method_for(stages, count);
   Index all = 0;
   for (Index at = 0; at < count - gated; ++at) all += Panels::count(stages[at].shape);
   const Index tasks = round_up(max(ceil_div(all, method.panels), 2 * threads.count), threads.count);
@@ -119,25 +110,35 @@ void products(const ConvStage* stages, Index count, bool gated, float* workspace
   const Threads team = worth(threads, work);
   if (gated) strips /= 2;
 
-  ConvOperands room = stages->operands;
+  ConvOperands room = resolved(stages->operands, first);
   room.workspace = workspace;
-  const auto own = [&](Index worker) { return scratch_in(room, 0, each, worker, threads.count); };
-  for (Index worker = 0; worker < team.count; ++worker) *reinterpret_cast<Note*>(own(worker)) = 0;
+  const Index shared = round_up(method.shared_floats, kLineFloats);
+  const auto scratch_of = [&](Index worker) {
+    float* own = scratch_in(room, shared, each, worker, threads.count);
+    return Scratch{reinterpret_cast<Note*>(own), own + kLineFloats, workspace};
+  };
+  for (Index worker = 0; worker < team.count; ++worker) *scratch_of(worker).note = 0;
 
+  if (method.prepare) {
+    const Threads some = worth(team, kFetchWork * method.pixels * first.in_channels);
+    const Index shares = clamp(method.pixels, 1, 4 * some.count);
+    for_each_task(some, shares, [&](Index share, Index worker) {
+      method.prepare(first, room, part({0, method.pixels}, share, shares), scratch_of(worker));
+    });
+  }
   for_each_task(team, method.blocks * strips, [&](Index task, Index worker) {
-    float* mine = own(worker);
+    const Scratch scratch = scratch_of(worker);
     Index at = 0, strip = task % strips;
     while (strip >= strips_of(at)) strip -= strips_of(at++);
     const auto multiply_as = [&](Strip::Role role, const ConvStage& stage) {
-      method.multiply({resolved(stage.operands, stage.shape),
-                       {stage.shape, stage.operands.packed},
-                       depth,
+      method.multiply({stage.shape,
+                       resolved(stage.operands, stage.shape),
                        part({0, rows}, task / strips, method.blocks),
                        piece({0, Panels::count(stage.shape)}, strip, panels),
                        piece({0, stage.shape.out_channels}, strip, width),
                        role,
-                       {mine + gates_offset(method), width}},
-                      {reinterpret_cast<Note*>(mine), mine + kLineFloats});
+                       {scratch.floats + gates_offset(method), width}},
+                      scratch);
     };
     if (!gated) return multiply_as(Strip::Role::kAlone, stages[at]);
     multiply_as(Strip::Role::kGate, stages[0]);
@@ -145,7 +146,7 @@ void products(const ConvStage* stages, Index count, bool gated, float* workspace
   });
 }
 
-constexpr ConvKernel kProduct = Product<&kProduct>::entry();
-constexpr ConvKernel kStrassenProduct = Product<&kStrassenProduct>::entry();
+constexpr ConvKernel kProduct = on_panels<plain_method>();
+constexpr ConvKernel kStrassenProduct = on_panels<strassen_method>();
 
 }  // namespace torchplan::TORCHPLAN_ISA

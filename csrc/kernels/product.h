@@ -2,7 +2,8 @@
 // Blocks depend on the shape alone, and so the bits do not depend on the threads.
 //
 // product.cpp shares out the tasks, and has the plain method. product_strassen.cpp has one that
-// multiplies less. Both are made of the passes in product_tiles.cpp.
+// multiplies less. Both are made of the passes in product_tiles.cpp. quantized.cpp has those in
+// narrow formats, which take filters of any size.
 #pragma once
 
 #include "panels.h"
@@ -19,12 +20,14 @@ struct Strip {
   // A gate's results wait in `gates`, which has the strip's sizes, for the layer that they gate.
   enum class Role { kAlone, kGate, kGated };
 
+  const ConvShape& shape;
   const ConvOperands& operands;  // with resolved strides
-  Panels packed;
-  Index depth;
   Range rows, panels, outs;
   Role role;
   Pixels<float> gates;
+
+  Panels packed() const { return {shape, operands.packed}; }
+  Index depth() const { return shape.in_channels; }
 
   Pixels<const float> inputs(Index row) const {
     return from_pixel<const float>({operands.input, operands.strides.input}, row);
@@ -36,8 +39,15 @@ struct Strip {
 
   // Has a pass fetch the residual and the output from a corner on.
   void expect(Pass&, Index row, Index out) const;
+  // Fetches those of one tile now.
+  template <int Rows>
+  TORCHPLAN_INLINE void expect(Index row, Index out) const {
+    if (operands.residual) prefetch<Rows, kPanelWidth>(residual_at(operands, row, out));
+    if (role != Role::kGate) prefetch<Rows, kPanelWidth>(output_at(operands, row, out));
+  }
   // Takes some of the sums through the epilogue to their place. It may change them.
   void finish(Range rows, Range outs, Pixels<float> sums) const;
+  void finish_sums(Range rows, Range outs, float* sums) const;  // sums[rows][kPanelWidth]
 };
 
 // A thread's memory, which lasts from one strip to the next. A method can note what the floats
@@ -46,6 +56,7 @@ typedef Index Note __attribute__((aligned(4), may_alias));
 struct Scratch {
   Note* note;
   float* floats;
+  float* shared;  // by all threads
 };
 
 // A way to compute strips, fitted to a shape.
@@ -54,7 +65,39 @@ struct Method {
   Index panels, unit;  // in a strip: at most so many, and a multiple of so many
   Index scratch_floats;
   void (*multiply)(const Strip&, Scratch);
+  // Before any strip, `prepare` may write each of so many pixels to the shared floats.
+  Index shared_floats = 0, pixels = 0;
+  void (*prepare)(const ConvShape&, const ConvOperands&, Range pixels, Scratch) = nullptr;
 };
+
+Index workspace_size_for(const Method&, const ConvShape&, int threads);
+void run_method(const Method&, const ConvStage*, Index count, bool gated, float* workspace,
+                Threads);
+
+template <Method (*Fit)(const ConvShape&)>
+constexpr ConvKernel product_kernel(decltype(ConvKernel::packed_size) packed_size,
+                                    decltype(ConvKernel::pack) pack) {
+  ConvKernel kernel = {packed_size, pack, nullptr, nullptr, nullptr};
+  kernel.schedule = [](const ConvShape&, Blocking, int) { return Schedule{1, true}; };
+  kernel.workspace_size = [](const ConvShape& shape, Schedule, int threads) {
+    return workspace_size_for(Fit(shape), shape, threads);
+  };
+  kernel.run = [](const ConvShape& shape, Schedule schedule, const ConvOperands& operands,
+                  Threads threads) {
+    const ConvStage stage = {nullptr, shape, schedule, operands};
+    run_method(Fit(shape), &stage, 1, false, operands.workspace, threads);
+  };
+  // The widest layer decides, so that its own workspace is enough.
+  kernel.run_together = [](const ConvStage* stages, Index count, bool gated, float* workspace,
+                           Threads threads) {
+    const ConvShape* widest = &stages->shape;
+    for (const ConvStage* stage = stages; stage < stages + count; ++stage) {
+      if (stage->shape.out_channels > widest->out_channels) widest = &stage->shape;
+    }
+    run_method(Fit(*widest), stages, count, gated, workspace, threads);
+  };
+  return kernel;
+}
 
 Method plain_method(const ConvShape&);
 Method strassen_method(const ConvShape&);  // the plain one, where that is faster

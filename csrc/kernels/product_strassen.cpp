@@ -59,10 +59,10 @@ class Pairs {
   Pairs(const Strip& strip, float* scratch)
       : strip_(strip),
         pairs_(ceil_div(strip.rows.size(), 2)),
-        half_(strip.depth / 2),
+        half_(strip.depth() / 2),
         chunks_(ceil_div(half_, kDeepest)),
         spare_(scratch),
-        scales_(spare_ + plain_floats(strip.depth)),
+        scales_(spare_ + plain_floats(strip.depth())),
         sums_(scales_ + stagger(2 * pairs_)),
         inputs_(sums_ + kProducts * pairs_ * kPanelWidth) {}
 
@@ -74,7 +74,7 @@ class Pairs {
       for (int side = 0; side < 2; ++side) {
         rows[side] =
             strip_.inputs(min(strip_.rows.begin + 2 * pair + side, strip_.rows.end - 1)).data;
-        const std::int32_t exponent = exponent_of(rows[side], strip_.depth);
+        const std::int32_t exponent = exponent_of(rows[side], strip_.depth());
         if (exponent >= 254) return false;
         scales_[2 * pair + side] = with_exponent(exponent)[0];
         factors[side] = with_exponent(254 - exponent);
@@ -102,7 +102,7 @@ class Pairs {
       const Range chunk = chunk_at(index);
       for (int product = 0; product < kProducts; ++product) {
         const auto [first, sign, second] = kWeights[product];
-        const Factor factor = {strip_.packed.form(), weights_of(chunk, first), sign,
+        const Factor factor = {strip_.packed().form(), weights_of(chunk, first), sign,
                                weights_of(chunk, second)};
         Pass pass = {pairs_,   chunk.size(), {inputs_of(chunk, product), chunk.size()},
                      factor,   spare_,       sums_ + product * pairs_ * kPanelWidth,
@@ -146,8 +146,8 @@ class Pairs {
   }
 
   const float* weights_of(Range chunk, Quarter quarter, Index strips_on = 0) const {
-    return strip_.packed.at(strip_.panels.begin + 2 * strips_on + quarter % 2,
-                            2 * chunk.begin + quarter / 2 * chunk.size());
+    return strip_.packed().at(strip_.panels.begin + 2 * strips_on + quarter % 2,
+                              2 * chunk.begin + quarter / 2 * chunk.size());
   }
 
   // A chunk's last four passes each fetch a quarter of the next chunk's weights, and the strip's
@@ -157,10 +157,10 @@ class Pairs {
     if (!last || product + 1 < kProducts) pass.input_rows += kTileRows;
     if (product < 3) return;
     const Quarter quarter = Quarter(product - 3);
-    if (!last || strip_.packed.has(strip_.panels.end + 1)) {
+    if (!last || strip_.packed().has(strip_.panels.end + 1)) {
       const Range next = chunk_at(last ? 0 : index + 1);
       pass.next_weights = weights_of(next, quarter, last);
-      pass.next_floats = next.size() * row_floats(strip_.packed.form());
+      pass.next_floats = next.size() * row_floats(strip_.packed().form());
     }
     if (last) {
       strip_.expect(pass, strip_.rows.begin + quarter / 2,
@@ -191,7 +191,8 @@ class Pairs {
 
 // The note is the end of the block that is transformed, or its negative if that was given up.
 void multiply_in_pairs(const Strip& strip, Scratch scratch) {
-  if (strip.panels.size() < 2 || !strip.packed.are_tame()) return multiply_plainly(strip, scratch);
+  if (strip.panels.size() < 2 || !strip.packed().are_tame())
+    return multiply_plainly(strip, scratch);
   const Pairs pairs(strip, scratch.floats);
   const Index end = strip.rows.end;
   if (*scratch.note != end && *scratch.note != -end)

@@ -37,7 +37,7 @@ void thin_tile(const Strip& strip, Index first, Index gap, Pixels<float> sums) {
   const Pixels<const float> inputs = strip.inputs(0);
   const float* panels[kPanels];
   for (int p = 0; p < kPanels; ++p)
-    panels[p] = strip.packed.at(min(strip.panels.begin + first + p * gap, strip.panels.end - 1));
+    panels[p] = strip.packed().at(min(strip.panels.begin + first + p * gap, strip.panels.end - 1));
   RegisterTile<Rows, kPanels * kTileVecs> tile;
   const auto step = [&](Index k) __attribute__((always_inline)) {
     TORCHPLAN_UNROLL
@@ -53,7 +53,7 @@ void thin_tile(const Strip& strip, Index first, Index gap, Pixels<float> sums) {
       }
     }
   };
-  for_each_channel(strip.depth, step, [&](Index k) __attribute__((always_inline)) {
+  for_each_channel(strip.depth(), step, [&](Index k) __attribute__((always_inline)) {
     // This gains 15% on 16-bit weights, and loses 5% on floats, which the processor fetches in
     // time.
     constexpr Index kDistance = 128;
@@ -190,7 +190,7 @@ void multiply(const Pass& pass) {
 void multiply_thin(const Strip& strip, Scratch scratch) {
   const Index rows = strip.rows.size(), gap = ceil_div(strip.panels.size(), panels_abreast(rows));
   const Pixels<float> sums = {scratch.floats, kMostThinPanels * kPanelWidth};
-  with_form(strip.packed.form(), [&](auto form) {
+  with_form(strip.packed().form(), [&](auto form) {
     with_constant<kMostThinRows>(rows, [&](auto height) {
       for (Index first = 0; first < gap; ++first)
         thin_tile<Form(form.value - 1), height.value>(strip, first, gap, sums);

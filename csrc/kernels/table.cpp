@@ -29,7 +29,9 @@ constexpr KernelSet kKernels = [] {
   set.elementwise = elementwise, set.interleave = interleave;
   set.resize = resize, set.layer_norm = layer_norm, set.look_up = look_up;
   set.attention = &kAttention, set.rotate = rotate;
-  set.product = &kProduct, set.strassen_product = &kStrassenProduct, set.products = products;
+  set.product = &kProduct, set.strassen_product = &kStrassenProduct;
+  set.int16 = &kInt16, set.int16_vnni = &kInt16Vnni, set.int8 = &kInt8, set.int8_vnni = &kInt8Vnni;
+  set.weights8 = &kWeights8, set.weights4 = &kWeights4, set.bfloat16 = &kBfloat16;
   return set;
 }();
 

@@ -54,6 +54,13 @@ const ConvKernel* conv_kernel(const KernelSet& set, std::string_view name) {
                                   {"direct", set.direct},
                                   {"product", set.product},
                                   {"strassen_product", set.strassen_product},
+                                  {"int16", set.int16},
+                                  {"int16_vnni", set.int16_vnni},
+                                  {"int8", set.int8},
+                                  {"int8_vnni", set.int8_vnni},
+                                  {"weights8", set.weights8},
+                                  {"weights4", set.weights4},
+                                  {"bfloat16", set.bfloat16},
                                   {"transposed", set.transposed},
                                   {"depthwise", set.depthwise},
                                   {"depthwise_transposed", set.depthwise_transposed}});
@@ -277,6 +284,8 @@ void bind_kernel_sets(nb::module_& module) {
   bind_batch_norm(sets);
   bind_recurrent(sets);
   sets.def_ro("isa", &KernelSet::isa)
+      .def_prop_ro("has_vnni", [](const KernelSet& set) { return extensions_of(set).vnni; })
+      .def_prop_ro("has_bfloat16", [](const KernelSet& set) { return extensions_of(set).bfloat16; })
       .def(
           "schedule",
           [](const KernelSet& set, std::string_view kernel, const Geometry& geometry, int blocking,

@@ -44,6 +44,7 @@ constexpr int kLineFloats = 16;  // one cache line
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef float UnalignedVec __attribute__((vector_size(4 * kLanes), aligned(4), may_alias));
 typedef std::int32_t IntVec __attribute__((vector_size(4 * kLanes)));
+typedef std::uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
 TORCHPLAN_INLINE Vec splat(float value) { return value - Vec{}; }
 // Two floats in turn.

@@ -2,10 +2,11 @@
 
 import functools
 import math
+import zlib
 from collections.abc import Iterator, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 # A gradient that is zero on paper is rounding noise in practice. It is measured against this
 # share of the largest one computed with it.
@@ -61,6 +62,16 @@ def sample_of(tensor: Tensor, count: int) -> Tensor:
     chance = torch.Generator().manual_seed(0)
     picks = (torch.randint(n, (count,), generator=chance, device="cpu") for n in tensor.shape)
     return tensor.detach()[tuple(picks)]
+
+
+def digest_of(module: nn.Module) -> str:
+    """Of the values of its weights and buffers, whatever their device and layout."""
+    sums: list[int] = []
+    for tensor in (it for it in module.state_dict().values() if type(it) is Tensor):
+        if tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_meta:
+            bits = tensor.float().contiguous().view(-1).view(torch.int32)
+            sums += (int(part.sum(dtype=torch.int32)) for part in bits.tensor_split(3))
+    return f"{zlib.crc32(repr(sums).encode()):08x}"
 
 
 def has_denormals(tensor: Tensor) -> bool:

@@ -51,6 +51,7 @@ class Candidate(Generic[P]):
     native: bool = False  # it runs on torchplan's C++ core
     fuses: bool = False  # its kernels for 2-D images or rows have `fused`
     hoards: bool = False  # its library never frees the workspace, so even a lost race costs that
+    lowers_to: str = ""  # its arithmetic, if that is narrower than the problem's
     revision: str = ""  # change it to have a registered kernel timed again
 
     @property

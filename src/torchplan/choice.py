@@ -22,6 +22,10 @@ class Choice(msgspec.Struct, frozen=True):
     candidate: str = STOCK
     hold: bool = False  # keep the result channels_last for the layers that follow
     fuse: tuple[str, ...] = ()  # the calls that follow, to be done in the same pass
+    narrow: str = ""  # the candidate in narrower arithmetic that runs instead, without gradients
+
+    def narrowed(self, name: str) -> "Choice":
+        return msgspec.structs.replace(self, narrow=name)
 
     def with_candidate(self, name: str) -> "Choice":
         return msgspec.structs.replace(self, candidate=name)
@@ -59,14 +63,45 @@ class LayerPlan(msgspec.Struct):
     rules: dict[str, Rules] = {}  # by operation, on top of those for EVERY_OP
     uncaptured: str = ""  # why tuning could not capture the module as one graph
     exact: str = ""  # why it must do without the short cuts that would change its answers
+    error_share: float = 0.0  # of the squared error that narrow candidates cause in the output
+    weights: str = ""  # a digest of those that this was measured on
 
     def copy(self) -> "LayerPlan":
-        return LayerPlan(
-            dict(self.choices), self.pins, dict(self.rules), self.uncaptured, self.exact
-        )
+        return msgspec.structs.replace(self, choices=dict(self.choices), rules=dict(self.rules))
+
+    def narrows(self) -> bool:
+        return any(choice.narrow for choice in self.choices.values())
 
     def __bool__(self) -> bool:
         return bool(self.choices or self.pins or self.rules or self.uncaptured or self.exact)
+
+
+_Size = Annotated[float, msgspec.Meta(ge=0)]
+
+
+class ErrorBound(
+    msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True
+):
+    """What max_error asked, and what tuning found. Gains are estimates, over full precision."""
+
+    max_error: _Size
+    metric: str = ""  # the name of the user's function, if that measures the error
+    error: float | None = None  # the largest on any example. None if nothing was narrowed
+    gain: _Size = 1.0
+    held_out: int = 0  # the examples that only verified the choice
+    curve: tuple[
+        tuple[float, _Size], ...
+    ] = ()  # the error and the gain of each plan that was tried
+    weights: str = ""  # a digest of those that it was measured on
+    reason: str = ""  # why nothing was narrowed
+
+    def __str__(self) -> str:
+        asked = f"max_error {self.max_error:g}" + f" by {printable(self.metric)}" * bool(
+            self.metric
+        )
+        if self.error is None:
+            return f"{asked}: full precision is kept, because {printable(self.reason)}"
+        return f"{asked}: {self.error:.2g} on the examples, with {self.held_out or 'none'} held out"
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -77,6 +112,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     rules: Rules = Rules()
     max_memory: Annotated[int, msgspec.Meta(ge=0)] | None = None
     capture: bool = True  # false if tuning found that graphs gain nothing
+    bound: ErrorBound | None = None
 
 
 class Identity(msgspec.Struct, frozen=True):

@@ -37,7 +37,7 @@ class FallbackWarning(UserWarning):
 
 
 class PlanWarning(UserWarning):
-    """The results are right, but the plan may not make the model any faster."""
+    """The plan may not make the model any faster, or max_error may not hold."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from torchplan.choice import ErrorBound
 from torchplan.text import layer_label, printable
 from torchplan.units import format_seconds, format_size
 
@@ -41,6 +42,8 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     remembered: bool = False  # `before` and `after` come from the store
     reason: str | None = None  # why stock was kept
     best_loser: Loser | None = None  # if stock was kept: the rival that did best against it
+    bound: ErrorBound | None = None  # under max_error: what was asked, and what was found
+    narrowed: dict[str, int] = {}  # how many layers run in each narrow precision
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(msgspec.json.encode(self))
@@ -62,4 +65,6 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
             "not compared" if self.difference is None else f"difference {self.difference:.1e}",
         ]
         parts += [f"first call {format_seconds(self.first_call)}"] if self.first_call else []
-        return ", ".join(parts)
+        counts = ", ".join(f"{count} in {name}" for name, count in self.narrowed.items())
+        narrowing = f"\n{self.bound}" + f". Layers: {counts}" * bool(counts) + "."
+        return ", ".join(parts) + narrowing * bool(self.bound)

@@ -59,6 +59,8 @@ class Plan:
         ]
         if any(choice.hold for layer in data.layers.values() for choice in layer.choices.values()):
             lines.append("~ The result stays channels_last for the layers that follow.")
+        if data.settings.bound and not self.outcome:
+            lines.append(f"{data.settings.bound}.")
         if data.placement:
             lines.append(str(data.placement))
         return "\n".join(lines + [str(each) for each in (self.outcome, self.split) if each])
@@ -74,8 +76,12 @@ def _entries(data: PlanData) -> Iterator[tuple[Traits, str]]:
             what = f"require {'' if op == EVERY_OP else op} {rules}"
             yield Traits(name, what, what), ""
         for problem, choice in layer.choices.items():
-            words = [choice.candidate, *(f"+{each}" for each in choice.fuse), "~" * choice.hold]
-            yield Traits(name, (problem.sizeless(), choice), str(problem)), " ".join(words)
+            words = [
+                choice.narrow or choice.candidate,
+                *(f"+{each}" for each in choice.fuse),
+                "~" * choice.hold,
+            ]
+            yield Traits(name, (problem.sizeless(), *words), str(problem)), " ".join(words)
 
 
 def _rows(data: PlanData) -> Iterator[tuple[str, str, str]]:

@@ -6,12 +6,16 @@ import msgspec
 
 from torchplan.units import format_size
 
-_DEFAULT_TOLERANCE = {
+DEFAULT_TOLERANCE = {
     "float64": 1e-10,
     "float32": 1e-4,
     "tf32": 3e-3,
     "float16": 3e-3,
     "bfloat16": 2e-2,
+    "int16": 1e-3,
+    "weights8": 5e-2,
+    "int8": 1e-1,
+    "weights4": 4e-1,
 }
 
 _S = TypeVar("_S", bound=msgspec.Struct)
@@ -29,7 +33,7 @@ class Rules(
     flush_denormals: bool | None = None
 
     def tolerance_for(self, arithmetic: str) -> float:
-        return _DEFAULT_TOLERANCE[arithmetic] if self.tolerance is None else self.tolerance
+        return DEFAULT_TOLERANCE[arithmetic] if self.tolerance is None else self.tolerance
 
     def __str__(self) -> str:
         shown = msgspec.structs.asdict(self) | {

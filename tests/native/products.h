@@ -53,8 +53,7 @@ struct AnyLinear {
 };
 
 template <class Width>
-double products_error(const KernelSet& set, const ConvKernel& kernel, Index rows, Index ins,
-                      Width any_width) {
+double products_error(const ConvKernel& kernel, Index rows, Index ins, Width any_width) {
   const Threads threads = any_threads();
   const bool gated = between(0, 2) == 0;
   const Index count = gated ? 2 : between(1, 3), width = any_width();
@@ -74,7 +73,7 @@ double products_error(const KernelSet& set, const ConvKernel& kernel, Index rows
     first.workspace = workspace.data();
     kernel.run(stages[0].shape, stages[0].schedule, first, threads);
   } else {
-    set.products(stages.data(), count, gated, workspace.data(), threads);
+    kernel.run_together(stages.data(), count, gated, workspace.data(), threads);
   }
   for (Index at = 0; gated && at < rows * width; ++at)
     layers[1].expected[at] *= std::exchange(layers[0].expected[at], kNaN);
@@ -88,7 +87,7 @@ double products_error(const KernelSet& set, const ConvKernel& kernel, Index rows
 
 double products(const KernelSet& set) {
   const Index rows = one_of({1, 1, 2, 2, 3, 4, 5, 6, 7, 13, 37, 270});
-  return products_error(set, *set.product, rows, any_channels(),
+  return products_error(*set.product, rows, any_channels(),
                         [] { return any_channels() * between(1, 3); });
 }
 
@@ -96,7 +95,7 @@ double products(const KernelSet& set) {
 double strassen_products(const KernelSet& set) {
   const Index rows = one_of({1, 47, 48, 49, 50, 61, 75, 265});
   const Index ins = rows > 50 ? one_of({192, 200, 224}) : one_of({192, 800});
-  return products_error(set, *set.strassen_product, rows, ins,
+  return products_error(*set.strassen_product, rows, ins,
                         [] { return one_of({9, 192, 193, 208, 220, 250}); });
 }
 

@@ -5,20 +5,35 @@ from typing import Any
 from torch import nn
 
 from torchplan.candidate import Candidate
-from torchplan.candidates import attention, avx2, batch_norm, conv, interpolate, linear, pool, rnn
+from torchplan.candidates import (
+    attention,
+    avx2,
+    batch_norm,
+    conv,
+    downcast,
+    interpolate,
+    linear,
+    pool,
+    quantized,
+    rnn,
+)
 from torchplan.operation import Operation
 from torchplan.problem import Problem
 
 _FOLDERS = (conv, linear, pool, interpolate, batch_norm, rnn, attention)
+_NARROW = (*quantized.CANDIDATES, *downcast.CANDIDATES)
 
 OPERATIONS: dict[str, Operation[Any]] = {op.name: op for each in _FOLDERS for op in each.OPERATIONS}
 for _each in OPERATIONS.values():  # last, so that a twin must win by a margin
     _each.candidates += avx2.twins(_each.name, _each.candidates)
+    _each.candidates += [it for it in _NARROW if _each.name in it.ops]
 FRONTS = {call: front for each in OPERATIONS.values() for call, front in each.fronts.items()}
 OPERATION_OF = {call: each for each in OPERATIONS.values() for call in each.fronts}
 _BY_FORWARD = {kind.forward: each for each in OPERATIONS.values() for kind in each.module_types}
 
-BUILT_IN = {candidate.family for each in OPERATIONS.values() for candidate in each.candidates}
+NARROW = {candidate.name: candidate.lowers_to for candidate in _NARROW}
+# Users' kernels may share a family with the narrow ones, whose names release 0.1 left free.
+BUILT_IN = {it.family for each in OPERATIONS.values() for it in each.candidates if not it.lowers_to}
 
 _registered: dict[str, Candidate[Any]] = {}  # by users
 

@@ -89,7 +89,8 @@ def _gated(
     for group in groups:
         if isinstance(op := group.op, ops.Arithmetic) and op.kind == ops.MULTIPLY:
             pair = [products[it] for it in op.operands() if it in products]
-            if pair[1:] and len({(it.input, it.result.shape, it.axis) for it in pair}) == 1:
+            kinds = {(it.input, it.result.shape, it.axis, kernels[it.op].kernel) for it in pair}
+            if pair[1:] and len(kinds) == 1:
                 pair[1].factor, pair[1].result = pair[0], op.result
                 inner |= {pair[0], group}
     return inner

@@ -12,6 +12,8 @@ from torchplan.native.memory import in_huge_pages, scratch
 from torchplan.native.pointwise import Part, Step, new_step
 from torchplan.problem import Layout, Shape
 
+QUANTIZED = ("int16", "int16_vnni", "int8", "int8_vnni", "weights8", "weights4", "bfloat16")
+
 
 class Geometry(NamedTuple):
     """csrc/core.h's ConvShape."""
@@ -76,6 +78,7 @@ class NativeConv:
         layout: Layout = "contiguous",
         filters: Filters = Filters.AS_THEY_ARE,
         kernels: Any = None,
+        linear: bool = False,
     ) -> None:
         self.kernels = kernels or extension.kernels
         if isinstance(schedule, Blocking):
@@ -100,8 +103,9 @@ class NativeConv:
         form = kernel.removeprefix("strassen_")  # both products read the same panels
         self.packing = f"{form}/{self.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
         pointwise = {*geometry.filter, *geometry.stride} == {1} and set(geometry.padding) == {0}
-        self.joins = kernel.endswith("product")  # with others on the same input, in one pass
-        self.gathers = self.reads_nchw or (pointwise and kernel in ("direct", "strassen"))
+        self.joins = linear  # with others of this kernel on the same input, in one pass
+        self.gathers = self.reads_nchw or (kernel in QUANTIZED and not linear)
+        self.gathers |= pointwise and kernel in ("direct", "strassen")
 
     def workspace_bytes(self) -> int:
         return 4 * self.core.workspace_size(get_num_threads())

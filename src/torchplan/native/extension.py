@@ -25,6 +25,11 @@ def _torch_functions(*names: str) -> list[int]:
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
+def has(instructions: str) -> bool:
+    """Whether the kernels in use can run "vnni" or "bfloat16" on this processor."""
+    return bool(kernels and getattr(kernels, f"has_{instructions}"))
+
+
 @functools.cache
 def build_id() -> str:
     return f"{zlib.crc32(Path(core.__file__).read_bytes()):08x}" if core else "none"

@@ -114,6 +114,16 @@ def records_gradients() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
+_forward_gradients = find("_C._is_fwd_grad_enabled", _assume(True))
+
+
+def infers() -> bool:
+    """Whether gradients are off, and not just inside an autograd Function, such as a checkpoint."""
+    return torch.is_inference_mode_enabled() or (
+        not torch.is_grad_enabled() and _forward_gradients()
+    )
+
+
 def only_sets_device(mode: object) -> bool:
     """Whether a function mode is the harmless one behind `torch.set_default_device`."""
     return type(mode).__module__ == "torch.utils._device"
@@ -304,6 +314,8 @@ def onednn_extent(tensor: Tensor) -> tuple[int, int]:
 
 onednn_pack_conv = find("ops.mkldnn._reorder_convolution_weight.default")
 onednn_packed_conv = find("ops.mkldnn._convolution_pointwise.default")
+int8_product = find("_int_mm")
+weights8_product = find("_weight_int8pack_mm")
 onednn_pack_linear = find("ops.mkldnn._reorder_linear_weight.default")
 onednn_packed_linear = find("ops.mkldnn._linear_pointwise.default")
 mkl_pack_linear = find("ops.mkl._mkl_reorder_linear_weight.default", optional=True)

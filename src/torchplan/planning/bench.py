@@ -242,7 +242,7 @@ class Bench:
     def _check(self, candidate: Candidate[Any], trial: Trial) -> None:
         guarded = is_registered(candidate)
         operands = tuple(map(_copied, self._operands)) if guarded else self._operands
-        judge, tolerance = self._judge, self.terms.tolerance(self.problem)
+        judge, tolerance = self._judge, self.terms.tolerance(self.problem, candidate)
         try:
             if self.problem.device in _STARTS_SLOWLY:
                 self._run(candidate, operands)

@@ -18,6 +18,7 @@ from torchplan.units import format_size
 
 # After each round, whoever's best time is this many times the leader's drops out.
 _CUTS = (2.0, 1.4, 1.25, 1.2, 1.15, 1.15, 1.1, 1.1, 1.1, 1.1, 1.1)
+_PATIENT = (8.0,) * 9  # under max_error, which weighs the losers too
 _SECONDS = 0.25  # for one race's rounds, after the first three
 _HOPELESS = 4  # times the leader, on a first run that is too long to be start-up cost
 _START_UP = 0.1
@@ -86,7 +87,7 @@ def _overrule_stock(bench: Bench, entrants: list[Entrant], stock: Trial) -> None
             bench.check(candidate, trial)
     rivals = [trial for _, trial in entrants if trial.status == "ok"]
     if any((trial.error or 0.0) <= tolerance / _WELL_WITHIN for trial in rivals):
-        for trial in rivals:
+        for trial in (it for it in rivals if it.name not in bench.terms.narrow):
             if trial.error and trial.error > tolerance:
                 trial.reject("wrong", too_far(trial.error, tolerance))
 
@@ -99,6 +100,8 @@ def _bar_hopeless(bench: Bench, everyone: list[Entrant]) -> None:
     def doubt_about(candidate: Candidate[Any], trial: Trial) -> str:
         if candidate.hoards and (bench.terms.room is not None or trial.scratch > _HARMLESS_HOARD):
             return f"it would never give back {format_size(trial.scratch)}"
+        if candidate.name in bench.terms.narrow:  # it has a chance at some size
+            return ""
         return candidate.hopeless(problem, arriving)
 
     doubts = [(trial, doubt_about(it, trial)) for it, trial in everyone if trial.status == "ok"]
@@ -121,6 +124,7 @@ def _time_newcomers(bench: Bench, entrants: list[Entrant], deadline: float) -> d
     newcomers = [it for it in newcomers if it[1].status == "ok"]
     if not newcomers:
         return {}
+    veterans = [it for it in veterans if not it[0].lowers_to] or veterans
     leaders = sorted(veterans, key=lambda it: it[1].seconds or 0)[:1]
     for candidate, trial in leaders:
         if trial.error is None:
@@ -140,7 +144,7 @@ def _rounds(bench: Bench, entrants: list[Entrant], deadline: float) -> dict[str,
     running = [it for it in entrants if first_runs[it[1].name] <= hopeless]
     samples: dict[str, list[float]] = {trial.name: [] for _, trial in running}
     spent = 0.0
-    for number, cut in enumerate(_CUTS):
+    for number, cut in enumerate(_PATIENT if bench.terms.narrow else _CUTS):
         expected = sum(min(samples[t.name], default=first_runs[t.name]) for _, t in running)
         if time.perf_counter() + expected > deadline:
             break

@@ -7,11 +7,11 @@ import torch
 
 from torchplan import accuracy
 from torchplan.candidate import FUSED, STOCK, TRANSFORMS, Candidate, belongs
-from torchplan.candidates import OPERATIONS, candidates_for
+from torchplan.candidates import NARROW, OPERATIONS, candidates_for
 from torchplan.choice import AUTO, EVERY_OP, LayerPlan, Pin, Settings
 from torchplan.errors import RuleError, summarize
 from torchplan.problem import Direction, Problem
-from torchplan.rules import Rules, overlay
+from torchplan.rules import DEFAULT_TOLERANCE, Rules, overlay
 from torchplan.timing import Trial
 from torchplan.units import format_size
 
@@ -40,6 +40,7 @@ class Terms(NamedTuple):
     pin: str | None = None
     room: int | None = None  # what max_memory leaves for workspace and packed weights
     exact: str = ""  # why only plain sums of products will do
+    narrow: frozenset[str] = frozenset()  # the candidates that max_error lets in
 
     @classmethod
     def about(cls, plan: LayerPlan, settings: Settings, op: str, direction: Direction) -> "Terms":
@@ -57,11 +58,16 @@ class Terms(NamedTuple):
     def allows_fusion(self) -> bool:
         return not self.excludes_fusion() and self.pin != STOCK
 
-    def tolerance(self, problem: Problem) -> float:
+    def lowers(self) -> str:
+        """The narrower arithmetic that the pin asks for, if any."""
+        return next((it for name, it in NARROW.items() if self.pin and belongs(name, self.pin)), "")
+
+    def tolerance(self, problem: Problem, candidate: Candidate[Any] | None = None) -> float:
         arithmetic = problem.dtype
         if arithmetic == "float32":
             arithmetic = accuracy.float32_precision(OPERATIONS[problem.op].kind, problem.device)
-        return self.rules.tolerance_for(arithmetic)
+        narrow = (candidate.lowers_to if candidate else self.lowers()) or arithmetic
+        return max(map(self.rules.tolerance_for, (arithmetic, narrow)))
 
     def screen(self, candidate: Candidate[Any], problem: Problem) -> Trial:
         """Whether a candidate may take part, found without running it."""
@@ -101,6 +107,8 @@ class Terms(NamedTuple):
         rules = self.rules
         if self.pin and not candidate.answers_to(self.pin):
             yield pinned_elsewhere(self.pin)
+        if candidate.lowers_to and not self.lowers():
+            yield from self._objections_to_narrowing(candidate)
         for family in (name for name in rules.exclude or () if name != FUSED):
             if candidate.answers_to(family):
                 yield f"{family} is excluded"
@@ -122,6 +130,16 @@ class Terms(NamedTuple):
             sizes = map(format_size, (trial.footprint, max(self.room, 0)))
             yield "needs {}, and max_memory leaves {}".format(*sizes)
 
+    def _objections_to_narrowing(self, candidate: Candidate[Any]) -> Iterator[str]:
+        usual, tolerance = DEFAULT_TOLERANCE[candidate.lowers_to], self.rules.tolerance
+        if candidate.name not in self.narrow:
+            if self.pin in (None, FUSED):
+                yield "lowers precision, which is for max_error to choose"
+        elif tolerance is not None and tolerance < usual:
+            yield f"can be off by {usual:.0e}, over the tolerance of {tolerance:.0e}"
+        elif self.exact:
+            yield f"would round its sums, and {self.exact}"
+
     def impasse(self, where: str, problem: Problem, trials: list[Trial]) -> RuleError:
         """The error for when none of `trials` is left."""
         answering = {each.name for each in candidates_for(problem, self.pin or "")}
@@ -132,6 +150,7 @@ class Terms(NamedTuple):
             return RuleError("\n".join([heading, *lines, _loosening(trials, self.rules)]))
         lines = lines or [f"  it has no {problem.direction} for {problem.op}"]
         others = [t.name for t in trials if t.reasons == [pinned_elsewhere(self.pin)]]
+        others = [name for name in others if name not in NARROW]
         if len(others) > _MOST_NAMED:  # cuDNN alone can have a hundred
             others = list(dict.fromkeys(name.partition(".")[0] for name in others))
         way_out = f"These would work: {', '.join(others)}. " if others else ""

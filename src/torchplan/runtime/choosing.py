@@ -23,6 +23,7 @@ from torchplan.graph.partition import BETWEEN_SEGMENTS, recognise, writes_in_pla
 from torchplan.graph.program import Program, Weights, call
 from torchplan.graph.sizes import Dims, computed, now
 from torchplan.graph.strided import Strided
+from torchplan.native import private
 from torchplan.native.layout import layouts_differ, relayout, strides_of
 from torchplan.operation import Operands, Operation, Options
 from torchplan.planning.solver import pack_anew
@@ -153,7 +154,8 @@ class Choosing:
         held = images and layouts_differ(first.shape) and node.args[0] in self._laid_out
         operands = (relayout(first, "channels_last") if held else first, *operands[1:])
         feeds, names = self._fused.get(node, (True, ()))
-        step = self._steps[node] = layer.step(problem, Arrival(held, feeds, fuse=names), operands)
+        arrival = Arrival(held, feeds, names, private.infers())
+        step = self._steps[node] = layer.step(problem, arrival, operands)
         self._calls.append(PlannedCall(layer, step, [it.shape for it in op.operands()][:2]))
         if not (step.kernel.fused or step.kernel.pooling or step.kernel.attends):
             self.outside[node] = f"it runs on {step.candidate.name}"

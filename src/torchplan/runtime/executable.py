@@ -40,6 +40,8 @@ class Layers:
         layer, operation = self(node), OPERATION_OF.get(node.target)  # type: ignore[arg-type]
         op = operation.name if operation else "conv2d"
         terms = Terms.about(layer.plan, layer.settings, op, "forward")
+        if self.root.observer and self.root.observer.cuts_programs:
+            return "each call is watched"
         if terms.excludes_fusion():
             return "fusion is excluded"
         if node.meta.get(RESPELT) and operation and not layer.plans(op):

@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.profiler import record_function
 
-from torchplan.candidate import FUSED, STOCK, Candidate
-from torchplan.candidates import OPERATIONS, is_registered, stock_for
+from torchplan import accuracy
+from torchplan.candidate import FUSED, STOCK, Candidate, Kernel
+from torchplan.candidates import OPERATIONS, candidates_for, is_registered, stock_for
 from torchplan.choice import AUTO, Choice, LayerPlan, Settings
-from torchplan.errors import FallbackWarning, PlanError, RuleError
+from torchplan.errors import FallbackWarning, PlanError, PlanWarning, RuleError
 from torchplan.native import private
 from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.native.denormals import flushing
@@ -40,6 +41,10 @@ from torchplan.text import layer_label
 from torchplan.timing import Conditions, Trial
 
 _IN_PROGRAMS = {"pool": "simd.windows", "attention": "simd.attention"}
+OTHER_WEIGHTS = (
+    "The weights of {} are not those that max_error was measured on, so its bound no longer holds. "
+    "Run torchplan.tune again."
+)
 _MOST_CHECKS = _MOST_RACES = 256  # remembered in one layer
 _ENOUGH_CHECKS = 4  # on sizes within a factor of two, for a model whose every call has a new one
 
@@ -61,6 +66,7 @@ class Layer:
         self.step_backs: Counter[str] = Counter()
         self.warned: set[str] = set()  # shared by the layers of a model
         self.cold_weights = False
+        self.metric: Callable[[Any, Any], Any] | None = None  # of max_error; no copy or file has it
         self.rooms: dict[Problem, int] | None = None  # under max_memory, while the tuner says
         self._passed: Counter[tuple[Any, ...]] = Counter()  # checks, by the class of their size
         self._checks: dict[tuple[Any, ...], Trial] = {}
@@ -96,10 +102,10 @@ class Layer:
             or self.pinned_away()
         )
 
-    def warn_once(self, topic: str, message: str) -> None:
+    def warn_once(self, topic: str, message: str, kind: type[Warning] = FallbackWarning) -> None:
         if topic not in self.warned:
             self.warned.add(topic)
-            warnings.warn(message, FallbackWarning, stacklevel=2)
+            warnings.warn(message, kind, stacklevel=2)
 
     def step_back(self, operation: Operation[Any], first: Any, reason: str) -> None:
         """Notes that stock PyTorch takes a call, whatever the plan says."""
@@ -142,7 +148,7 @@ class Layer:
     def fuses(self) -> bool:
         """Calls on a held result are fused too, by a graph or a compiler."""
         return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
-            (choice.fuse or choice.hold) and self.terms(problem).allows_fusion()
+            (choice.fuse or choice.hold or choice.narrow) and self.terms(problem).allows_fusion()
             for problem, choice in self.plan.choices.items()
         )
 
@@ -155,7 +161,8 @@ class Layer:
         """Whether it has a part in a program, if a module around it is captured."""
         choices = self.plan.choices.items() if self.settings.capture else ()
         return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
-            (choice.fuse or choice.hold) and self.may_fuse(problem) for problem, choice in choices
+            (choice.fuse or choice.hold or choice.narrow) and self.may_fuse(problem)
+            for problem, choice in choices
         )
 
     def holds_for_backward(self) -> bool:
@@ -202,10 +209,14 @@ class Layer:
             conditions, packer = self.conditions(problem, arrival, choice), self.packer(problem)
             if conditions.in_graph:
                 choice = self._in_program(problem, terms, choice)
+            if choice.narrow and arrival.infers:
+                terms = terms._replace(narrow=frozenset([choice.narrow]))
             candidate = self._pick(
                 problem, terms, choice, lambda: Bench(problem, conditions, operands, terms, packer)
             )
             kernel = prepare(candidate, problem, conditions)
+            if candidate.name in terms.narrow:
+                kernel = self._minding_weights(kernel, problem)
             solver = make_solver(candidate, kernel, problem, conditions, operands, packer)
         if conditions.flush_denormals:
             solver = flushing(solver)
@@ -217,6 +228,34 @@ class Layer:
             step._replace(solver=self.observer.watch(self, step, operands))
             if self.observer
             else step
+        )
+
+    def _minding_weights(self, kernel: Kernel, problem: Problem) -> Kernel:
+        """Warns now, and whenever it packs, if the error was measured on other weights."""
+        own, pack = weakref.proxy(self), kernel.pack
+
+        def look() -> None:
+            module, measured = own.module(), own.plan.weights
+            if (
+                measured
+                and OTHER_WEIGHTS not in own.warned
+                and accuracy.digest_of(module) != measured
+            ):
+                own.warn_once(
+                    OTHER_WEIGHTS, OTHER_WEIGHTS.format(name_layer(own.name)), PlanWarning
+                )
+
+        def look_and_pack(weight: Tensor) -> Tensor:
+            assert pack
+            look()
+            return pack(weight)
+
+        if not (problem.device == "cuda" and is_capturing()):
+            look()
+        return (
+            kernel._replace(pack=look_and_pack)
+            if pack and not problem.packs_in_each_call
+            else kernel
         )
 
     def _in_program(self, problem: Problem, terms: Terms, choice: Choice) -> Choice:
@@ -232,11 +271,14 @@ class Layer:
         if self.observer or self._would_tune(problem, terms):
             return False
         choice = self._in_program(problem, terms, self._planned(problem, terms))
+        if step.candidate.name == choice.narrow:
+            terms = terms._replace(narrow=frozenset([choice.narrow]))
         return self._pick(problem, terms, choice, None).name == step.candidate.name
 
     def is_right(self, step: Step, problem: Problem, operands: Operands) -> bool:
         """Whether a step's candidate is so on another problem too, if it takes that."""
-        terms, conditions = self.terms(problem), Conditions(in_graph=True)
+        terms = self.terms(problem)._replace(narrow=frozenset([step.candidate.name]))
+        conditions = Conditions(in_graph=True)
         trial = terms.screen(step.candidate, problem)
         if trial.status != "ok":
             return True
@@ -270,6 +312,7 @@ class Layer:
         choice = Choice(best.name if best else STOCK, hold, conditions.fuse)
         if choice.candidate == STOCK and not hold:
             choice = Choice()
+        choice = choice.narrowed(advice.narrow)
         for trial in trials:
             if trial.error is not None:
                 self._remember(problem, conditions, terms, trial)
@@ -301,7 +344,9 @@ class Layer:
         self, problem: Problem, terms: Terms, choice: Choice, bench: Callable[[], Bench] | None
     ) -> Candidate[Any]:
         """The first candidate in order of preference that the terms let in and that is right."""
-        stock = stock_for(problem)
+        if terms.narrow and (narrow := self._narrow(problem, terms, choice.narrow, bench)):
+            return narrow
+        stock, terms = stock_for(problem), terms._replace(narrow=frozenset())
         unbound = not (terms.pin or terms.rules.can_bar_stock()) and terms.room is None
         guessed = self.settings.on_miss == "nearest" and nearest_problem(
             self.plan, problem
@@ -323,6 +368,24 @@ class Layer:
                     "so another candidate runs. Tune again to settle it.",
                 )
         raise terms.impasse(f"{problem} in {name_layer(self.name)}", problem, [*trials.values()])
+
+    def _narrow(
+        self, problem: Problem, terms: Terms, name: str, bench: Callable[[], Bench] | None
+    ) -> Candidate[Any] | None:
+        """Pins and rules overrule it in silence."""
+        for candidate in candidates_for(problem, name)[:1]:
+            trial = screen_one(terms, candidate, problem)
+            if trial.status == "ok" and bench:
+                trial = self._check(candidate, trial, bench())
+            if trial.status == "ok":
+                return candidate
+            if trial.status != "barred" and not self.observer:
+                self.warn_once(
+                    f"{name} {trial.status}",
+                    f"{name} {trial.reasons[0]} in {name_layer(self.name)}, so full precision "
+                    "runs. Tune again to settle it.",
+                )
+        return None
 
     def _check(self, candidate: Candidate[Any], trial: Trial, bench: Bench) -> Trial:
         key = _check_key(bench.problem, bench.conditions, bench.terms, trial.name)

@@ -19,6 +19,7 @@ class Arrival(NamedTuple):
     held_input: bool = False  # it has lost its class by now, and is plain and channels_last
     may_hold: bool = False
     fuse: tuple[str, ...] | None = None  # in a graph: the calls that follow, for the same pass
+    infers: bool = False  # no gradient depends on it, so it may be narrowed
 
 
 class Step(NamedTuple):
@@ -36,6 +37,7 @@ class Observer:
     """Takes part in a model's calls while it is tuned or explained."""
 
     sees_everything = False  # also inside those of torch's modules that make no planned call
+    cuts_programs = False  # a graph makes each of its calls by itself
 
     def choose(
         self, layer: "Layer", problem: Problem, arrival: Arrival, operands: Operands

@@ -116,6 +116,7 @@ class Router:
         self, operation: Operation[Any], operands: Operands, options: Options, held_input: bool
     ) -> Route:
         grad, may_hold = private.records_gradients(), bool(state.region and current_region())
+        infers = not grad and private.infers()
         key: Any
         try:
             key = (
@@ -123,6 +124,7 @@ class Router:
                 options,
                 held_input,
                 may_hold,
+                infers,
                 grad and self.layer.module().training + 1,  # type: ignore[union-attr]
                 any_autocast() and _autocast_state(operands[0].device.type),
                 switches(),
@@ -134,7 +136,11 @@ class Router:
             key = route = None
         if route is None:
             route = find_route(
-                self.layer, operation, operands, options, Arrival(held_input, may_hold)
+                self.layer,
+                operation,
+                operands,
+                options,
+                Arrival(held_input, may_hold, infers=infers),
             )
             if len(self._routes) >= _MOST_ROUTES:
                 self._routes.clear()

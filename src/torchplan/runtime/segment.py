@@ -21,6 +21,7 @@ from torchplan.native import memory, private
 from torchplan.native.denormals import flushing
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Shape
+from torchplan.rules import DEFAULT_TOLERANCE
 from torchplan.runtime import caches, turns
 from torchplan.runtime.choosing import Choosing, Lowered
 from torchplan.runtime.inputs import describe
@@ -31,6 +32,7 @@ from torchplan.text import layer_label
 _MOST_SIZES, _MOST_PROGRAMS = 64, 16
 _FAR_OFF = 1e-2  # of the largest result. Rounding is for the checks of layers and of the model
 _FAR_OFF_IN_16_BITS = 1e-1  # where a sum in another order changes every later rounding
+_DRIFT, _NEVER_RIGHT = 10, 0.5  # the same in narrow formats, in multiples of their tolerance
 
 _log = logging.getLogger("torchplan")
 _may_attend = torch.backends.cuda.flash_sdp_enabled  # which holds for the CPU too
@@ -60,7 +62,8 @@ class Segment:
     def __call__(self, *arguments: Any) -> Any:
         with private.without_subclasses():
             given = (*map(describe, arguments[: self._inputs]),)
-        signature = (given, get_num_threads(), private.choice_switches(), _may_attend())
+        switches = (private.choice_switches(), _may_attend(), private.infers())
+        signature = (given, get_num_threads(), switches)
         runner = self._runners.get(signature)
         if runner is None:
             runner = self._find(signature, arguments)
@@ -86,12 +89,11 @@ class Segment:
             return choosing.range(), self._cut(outside)
         try:
             with private.unobserved():
-                bound = _Bound(choosing.lower(), self._layers, self._inputs)
+                bound = _Bound(lowered := choosing.lower(), self._layers, self._inputs)
                 sizes = choosing.range()
                 results = bound.results(bound.call_at(sizes.values), arguments, False)
                 error = accuracy.joint_error(results, choosing.expected)
-            narrow = any(it.target is composites.rounded for it in self._graph.nodes)
-            if error <= (_FAR_OFF_IN_16_BITS if narrow else _FAR_OFF):
+            if error <= self._far_off(lowered):
                 return sizes, bound.at
             reason = f"its program was off by {error:.0e} of the largest result"
         except Exception as failure:
@@ -106,6 +108,12 @@ class Segment:
             f"Part of {name_layer(root.name)} runs layer by layer, because {reason}.",
         )
         return choosing.range(), self._cut(dict.fromkeys(self._graph.nodes, reason))
+
+    def _far_off(self, lowered: Lowered) -> float:
+        rounds = any(it.target is composites.rounded for it in self._graph.nodes)
+        formats = (it.candidate.lowers_to or "float32" for it in lowered.steps.values())
+        narrow = max((DEFAULT_TOLERANCE[it] for it in formats), default=0.0)
+        return max(_FAR_OFF_IN_16_BITS if rounds else _FAR_OFF, min(_DRIFT * narrow, _NEVER_RIGHT))
 
     def _cut(self, outside: dict[Node, str]) -> Callable[[list[int]], Runner]:
         runner = self._executable(self._graph, outside=outside)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from torchplan.choice import Choice, PlanData
+from torchplan.choice import Choice, ErrorBound, PlanData
 from torchplan.grouping import Names, Traits, counted, grouped, spanned
 from torchplan.problem import Problem
 from torchplan.store.plan_file import natural_order
@@ -25,7 +25,10 @@ class Change(NamedTuple):
 
 def _text(value: Any) -> str:
     if isinstance(value, Choice):
-        return " +".join([value.candidate, *value.fuse]) + " (held)" * value.hold
+        name = f"{value.narrow} or {value.candidate}" if value.narrow else value.candidate
+        return " +".join([name, *value.fuse]) + " (held)" * value.hold
+    if isinstance(value, ErrorBound):
+        return str(value)
     return value if isinstance(value, str) else json.dumps(msgspec.to_builtins(value))
 
 
@@ -38,6 +41,7 @@ def _facts(plan: PlanData) -> dict[tuple[str | None, str, Any], Any]:
     facts: dict[Any, Any] = {(None, name, None): value for name, value in overall.items()}
     for name, layer in layers.items():
         fields = msgspec.structs.asdict(layer) | msgspec.structs.asdict(identities[name])
+        del fields["error_share"], fields["weights"]  # evidence, and no decision
         facts |= {
             (name, str(problem), problem): it for problem, it in fields.pop("choices").items()
         }

@@ -3,11 +3,11 @@
 import json
 import re
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
-from torchplan.candidates import OPERATIONS
+from torchplan.candidates import NARROW, OPERATIONS
 from torchplan.choice import (
     EVERY_OP,
     Choice,
@@ -28,7 +28,7 @@ from torchplan.store import files
 from torchplan.units import format_size
 
 FORMAT = "torchplan-plan"
-VERSION = 1
+VERSION = 2  # with max_error. A plan without it is written as version 1, which release 0.1 reads
 MOST_BYTES = 32 << 20
 MOST_DEPTH = 16
 
@@ -40,6 +40,7 @@ class _Choice(msgspec.Struct, forbid_unknown_fields=True):
     problem: dict[str, Any]
     hold: bool = False
     fuse: tuple[str, ...] = ()
+    narrow: str = ""
 
 
 class _Layer(msgspec.Struct, forbid_unknown_fields=True):
@@ -50,6 +51,8 @@ class _Layer(msgspec.Struct, forbid_unknown_fields=True):
     choices: tuple[_Choice, ...] = ()
     uncaptured: str = ""
     exact: str = ""
+    error_share: Annotated[float, msgspec.Meta(ge=0, le=1)] = 0.0
+    weights: str = ""
 
 
 class _File(msgspec.Struct, forbid_unknown_fields=True):
@@ -93,12 +96,14 @@ def dumps(plan: PlanData) -> str:
         ]
         fields = [f'"choices": {block("[]", [*map(line, entries)], 3)}'] if entries else []
         rest = {
+            "error_share": own.error_share,
             "exact": own.exact,
             "pins": own.pins,
             "rules": own.rules,
             "type": identity.type,
             "uncaptured": own.uncaptured,
             "weight": identity.weight,
+            "weights": own.weights,
         }
         fields += [f'"{key}": {line(value)}' for key, value in rest.items() if value]
         return f"{line(name)}: {block('{}', fields, 2)}"
@@ -112,6 +117,9 @@ def dumps(plan: PlanData) -> str:
     settings = msgspec.structs.asdict(plan.settings)
     if plan.settings.capture:
         del settings["capture"]
+    if plan.settings.bound is None:
+        del settings["bound"]
+    narrows = plan.settings.bound or any(it.narrows() for it in plan.layers.values())
     layers = block("{}", [layer(name) for name in sorted(plan.layers, key=natural_order)], 1)
     fields = {
         "fingerprint": line(plan.fingerprint),
@@ -121,7 +129,7 @@ def dumps(plan: PlanData) -> str:
         "model": line(plan.model),
         **({"placement": placement(plan.placement)} if plan.placement else {}),
         "settings": line(settings),
-        "version": line(VERSION),
+        "version": line(VERSION if narrows else 1),
     }
     return block("{}", [f'"{key}": {text}' for key, text in fields.items()], 0) + "\n"
 
@@ -204,10 +212,10 @@ def _plan_from(tree: Any) -> PlanData:
     if not isinstance(tree, dict) or normal_name(str(tree.get("format"))) != FORMAT:
         raise PlanError(f'it is not a torchplan plan, which has "format": "{FORMAT}"')
     version = _convert(tree.get("version"), int, "version")
-    if version != VERSION:
+    if not 1 <= version <= VERSION:
         advice = ". Upgrade torchplan" if version > VERSION else ""
         raise PlanError(
-            f"it has format version {version}, and this release reads {VERSION}{advice}"
+            f"it has format version {version}, and this release reads 1 to {VERSION}{advice}"
         )
     file = _convert(tree, _File, "")
     layers, identities = {}, {}
@@ -258,7 +266,11 @@ def _layer_from(layer: _Layer, place: str) -> LayerPlan:
             raise PlanError(f"at {place}.choices[{number}].fuse: only {order}, can be fused")
         if problem in choices:
             raise PlanError(f"at {where}: the layer already has a choice for this problem")
-        choices[problem] = Choice(normal_name(entry.candidate), entry.hold, fuse)
+        narrow = normal_name(entry.narrow)
+        if narrow and narrow not in NARROW:
+            known = ", ".join(NARROW)
+            raise PlanError(f"at {place}.choices[{number}].narrow: {narrow!r} is none of {known}")
+        choices[problem] = Choice(normal_name(entry.candidate), entry.hold, fuse, narrow)
     pins = tuple(
         Pin(
             normal_name(pin.candidate), pin.direction, pin.op and _known_op(pin.op, f"{place}.pins")
@@ -269,7 +281,9 @@ def _layer_from(layer: _Layer, place: str) -> LayerPlan:
         op if op == EVERY_OP else _known_op(op, f"{place}.rules"): _normal_rules(each)
         for op, each in sorted(layer.rules.items())
     }
-    return LayerPlan(choices, pins, rules, layer.uncaptured, layer.exact)
+    return LayerPlan(
+        choices, pins, rules, layer.uncaptured, layer.exact, layer.error_share, layer.weights
+    )
 
 
 def _known_op(op: object, place: str) -> str:

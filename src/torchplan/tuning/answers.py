@@ -31,6 +31,9 @@ class Answers(NamedTuple):
     def tensors(self) -> list[Tensor]:
         return [*(value.data for value in self.values if value), *self.gradients]
 
+    def floats(self) -> list[Tensor]:
+        return [it.data for it in self.values if it and it.data.is_floating_point()]
+
 
 class Gap(NamedTuple):
     """The largest relative errors. None where nothing could be compared."""

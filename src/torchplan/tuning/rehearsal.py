@@ -2,7 +2,7 @@
 
 import contextlib
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torchplan import accuracy
 from torchplan.attaching import wiring
 from torchplan.native import private
+from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer
 from torchplan.tuning import copies, likeness
 from torchplan.tuning.answers import Answers, values_in
@@ -61,6 +62,20 @@ class Rehearsal:
             return run.seconds, Answers([*values_in(run.result)], gradients)
         finally:
             self._snapshot.rewind()
+
+    def result_of(self, example: Example, keep: Callable[[Any], Any]) -> Any:
+        """`keep` copies it, before the model's state is put back."""
+        try:
+            return keep(example.run_from(self._snapshot, self._callee, self.backward).result)
+        finally:
+            self._snapshot.rewind()
+
+    def capturing(self, more: list[Layer]) -> list[str]:
+        """The layers that want a graph by the plan, or would if `more` had a narrow candidate."""
+        hopeful = {
+            it for it in more if it.settings.capture and any(map(it.may_fuse, it.plan.choices))
+        }
+        return [name for name, it in self.layers.items() if it in hopeful or it.wants_graph()]
 
     def _kept(self, gradient: Tensor) -> Tensor:
         frugal = self.layers[""].settings.max_memory is not None

@@ -16,7 +16,9 @@ from torchplan.timing import Trial
 from torchplan.tuning import shortfalls, verdict
 from torchplan.tuning.answers import Gap
 from torchplan.tuning.discovery import Discovery
-from torchplan.tuning.racer import Progress, Racer, chosen_trial
+from torchplan.tuning.precision.measure import Metric
+from torchplan.tuning.precision.narrowing import Narrowing
+from torchplan.tuning.racer import Progress, Racer, chosen_trial, settle_on
 from torchplan.tuning.rehearsal import Rehearsal
 from torchplan.tuning.repair import mend_expected
 from torchplan.tuning.sharing import sharing
@@ -30,14 +32,20 @@ _UNLIKE_STOCK = (
 )
 
 
-def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
+def tune(
+    rehearsal: Rehearsal, progress: Progress, deadline: float, metric: Metric | None
+) -> Outcome:
     started, layers = time.perf_counter(), rehearsal.layers.values()
     max_memory = rehearsal.layers[""].settings.max_memory
     weights = sum(parameter.nbytes for parameter in rehearsal.model.parameters())
     for layer in layers:
         layer.cold_weights = 2 * weights > machine.cache_bytes()
-        layer.plan.uncaptured = ""
+        layer.plan.uncaptured, layer.plan.error_share, layer.plan.weights = "", 0.0, ""
+        for problem, choice in layer.plan.choices.items():
+            settle_on((layer, problem), choice.narrowed(""))
     verdict.set_capture(rehearsal, True)
+    narrowing = Narrowing(rehearsal, metric, deadline)
+    deadline = narrowing.start
 
     progress(0, 1, "finding the layers")
     with _planning_memory(rehearsal, max_memory), sharing(rehearsal, deadline) as ranks:
@@ -50,12 +58,14 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         racer.fill_in()
         mend_expected(rehearsal, discovery)
         progress(len(racer.raced), len(racer.raced) + 1, "comparing with stock")
-        comparisons, gap = _hear_verdict(rehearsal, discovery, racer, deadline)
+        comparisons, gap = _hear_verdict(rehearsal, discovery, racer, narrowing)
         ranks.agree(discovery)
     if discovery.allowance() and not gap.is_within(2 * discovery.allowance()):
         warnings.warn(_UNLIKE_STOCK.format(gap.worst), FallbackWarning, stacklevel=3)
     for complaint in shortfalls.unseen(rehearsal, discovery):
         warnings.warn(complaint, PlanWarning, stacklevel=3)
+    comparisons, gap = narrowing.run(discovery, racer.timings, progress, comparisons, gap)
+    deadline = narrowing.deadline
     kept_stock = all(layer.plan.choices[problem] == Choice() for layer, problem in discovery.usages)
 
     # One last run leaves only what the plan uses, ready for the first call.
@@ -83,6 +93,8 @@ def tune(rehearsal: Rehearsal, progress: Progress, deadline: float) -> Outcome:
         first_call=first_call,
         peak=allocation.peak(_picks(discovery), tuning=False) if allocation else None,
         timed=dict(racer.timings.misses),
+        bound=rehearsal.layers[""].settings.bound,
+        narrowed=narrowing.counts(),
         remembered=any(it.remembered for it in comparisons),
     )
 
@@ -114,15 +126,16 @@ def _picks(discovery: Discovery) -> dict[Site, Trial]:
 
 
 def _hear_verdict(
-    rehearsal: Rehearsal, discovery: Discovery, racer: Racer, deadline: float
+    rehearsal: Rehearsal, discovery: Discovery, racer: Racer, narrowing: Narrowing
 ) -> tuple[list[verdict.Comparison], Gap]:
     """Gives back to stock what gains no example. The times, and how far the outputs differ."""
-    expected, allocation = discovery.expected, discovery.allocation
+    expected, allocation, deadline = discovery.expected, discovery.allocation, narrowing.start
     if expected is None or not (racer.raced or time.perf_counter() < deadline):
         return [], Gap(None, None)
     gap = verdict.keep_answers(rehearsal, discovery, racer, expected, deadline)
     if allocation and not allocation.fits_beside(_picks(discovery), discovery.stock_trials()):
         return [], gap
+    narrowing.note_winners()
     comparisons, losers, winners = [], set[Site](), set[Site]()
     pairs = zip(rehearsal.examples, discovery.by_example, strict=True)
     timed = [verdict.compare(rehearsal, *pair, racer.timings, deadline) for pair in pairs]

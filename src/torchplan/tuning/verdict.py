@@ -145,7 +145,7 @@ def compare(
 
 
 def time_against_stock(
-    rehearsal: Rehearsal, example: Example, deadline: float
+    rehearsal: Rehearsal, example: Example, deadline: float, by_layer: bool = True
 ) -> Comparison | None:
     """Stock's median time, and that over the median gain of runs in turn."""
     pairs: list[tuple[float, float]] = []
@@ -166,7 +166,8 @@ def time_against_stock(
         return None
     before = statistics.median(stock for stock, _ in pairs)
     planned = before / statistics.median(stock / ours for stock, ours in pairs)
-    return Comparison(before, planned, by_layer=_time_by_layer(rehearsal, example, warm, deadline))
+    ratio = _time_by_layer(rehearsal, example, warm, deadline) if by_layer else None
+    return Comparison(before, planned, by_layer=ratio)
 
 
 def _is_plain(slow: float, fast: float) -> bool:

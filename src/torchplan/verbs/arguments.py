@@ -2,6 +2,7 @@
 
 import fnmatch
 import math
+import numbers
 from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
@@ -9,9 +10,10 @@ import msgspec
 from torch import nn
 
 from torchplan.candidates import OPERATIONS, is_known, known_names
-from torchplan.choice import OnMiss, Settings, WeightCheck
+from torchplan.choice import ErrorBound, OnMiss, Settings, WeightCheck
 from torchplan.errors import UsageError, suggest
 from torchplan.rules import Rules, overlay
+from torchplan.runtime.layer import Layer
 from torchplan.store.plan_file import normal_name
 from torchplan.units import parse_size
 
@@ -93,6 +95,33 @@ def rules_from(
         exclude=exclude,
         flush_denormals=flag(flush_denormals, "flush_denormals"),
     )
+
+
+def error_bound(
+    max_error: Any, metric: Any, root: Layer, has_examples: bool
+) -> tuple[ErrorBound | None, Any]:
+    """With its metric. What is not given stays as it is in force."""
+    old = root.settings.bound
+    is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
+    if max_error is not None and not (is_number and 0 <= max_error < math.inf):
+        raise UsageError(f"max_error must be a number from 0 up, such as 0.01, got {max_error!r}.")
+    if not (metric is None or callable(metric)):
+        raise UsageError(f"metric must be a function of two outputs, got {metric!r}.")
+    if max_error is None and metric is None and not (old and has_examples):
+        return old, root.metric
+    if not has_examples:
+        raise UsageError("max_error is measured on the model's outputs, and so needs examples.")
+    if max_error is None and old is None:
+        raise UsageError("metric measures the error that max_error bounds. Give max_error too.")
+    if max_error is None and old:
+        max_error, metric = old.max_error, metric or (root.metric if old.metric else None)
+        if old.metric and metric is None:
+            raise UsageError(
+                f"The max_error in force is by the metric {old.metric!r}, which no file or copy "
+                "holds. Pass metric again, or another max_error."
+            )
+    name = "" if metric is None else getattr(metric, "__name__", type(metric).__name__)
+    return ErrorBound(max_error=float(max_error), metric=name), metric
 
 
 def updated_settings(

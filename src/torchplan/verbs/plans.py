@@ -7,10 +7,12 @@ import warnings
 import msgspec
 from torch import nn
 
+from torchplan import accuracy
 from torchplan.attaching import placing, wiring
 from torchplan.attaching.attach import detach
 from torchplan.candidate import STOCK, original_name
 from torchplan.candidates import candidates_for, is_known, known_names
+from torchplan.candidates.quantized import INT16
 from torchplan.choice import (
     AUTO,
     EVERY_OP,
@@ -34,7 +36,7 @@ from torchplan.plan import Plan, data_of
 from torchplan.planning.terms import Terms, name_layer
 from torchplan.problem import Problem
 from torchplan.rules import Rules, overlay
-from torchplan.runtime.layer import Layer
+from torchplan.runtime.layer import OTHER_WEIGHTS, Layer
 from torchplan.text import printable
 from torchplan.tuning import copies
 from torchplan.units import format_shape
@@ -86,6 +88,7 @@ def apply(
         base = msgspec.structs.replace(data.settings, rules=layers[""].settings.rules)
         settings = arguments.updated_settings(base, data.settings.rules, on_miss, None)
         dropped: list[str] = []
+        widened: list[str] = []
         for name, layer in layers.items():
             given = data.layers.get(name, LayerPlan())
             _check_names(name, given)
@@ -93,19 +96,17 @@ def apply(
             for problem, choice in given.choices.items():
                 if Machine.here().kernels != "avx512":
                     choice = choice.with_candidate(original_name(choice.candidate))
+                if choice.narrow and (reason := why_not_here(problem, Choice(choice.narrow))):
+                    widened.append(f"{choice.narrow} {reason}")
+                    choice = choice.narrowed(_more_precise(problem, choice))
                 if reason := why_not_here(problem, choice):
                     dropped.append(f"{choice.candidate} in {name_layer(name)} ({reason})")
                 else:
                     choices[problem] = choice
             rules = dict(layer.plan.rules)
             rules |= {op: overlay(rules.get(op, Rules()), new) for op, new in given.rules.items()}
-            layer.plan = LayerPlan(
-                choices,
-                with_pins(layer.plan.pins, given.pins),
-                rules,
-                given.uncaptured,
-                given.exact,
-            )
+            pins = with_pins(layer.plan.pins, given.pins)
+            layer.plan = msgspec.structs.replace(given, choices=choices, pins=pins, rules=rules)
             layer.settings, layer.races = settings, {}
             layer.packed.clear()
         if dropped:
@@ -113,8 +114,30 @@ def apply(
         if data.placement:
             placing.settle(model, layers, _placement_here(data.placement, model))
         _report_other_machine(data)
+        _report_bound(model, layers, widened)
     copies.pass_plan_on(model)
     return plan_of(model)
+
+
+def _more_precise(problem: Problem, choice: Choice) -> str:
+    """int16 is, of all narrow candidates. Winograd's float32 is faster than that."""
+    gains = "winograd" not in choice.candidate and not why_not_here(problem, Choice(INT16))
+    return INT16 if gains else ""
+
+
+def _report_bound(model: nn.Module, layers: wiring.Layers, widened: list[str]) -> None:
+    root = layers[""]
+    root.metric, bound = None, root.settings.bound
+    root.warned.discard(OTHER_WEIGHTS)
+    if widened:
+        warnings.warn(
+            f"{'; '.join(dict.fromkeys(widened))}. More precise candidates take the place of "
+            f"{len(widened)} of the plan's choices, so max_error holds. Tune here for more speed.",
+            FallbackWarning,
+            stacklevel=3,
+        )
+    if bound and bound.weights and bound.weights != accuracy.digest_of(model):
+        warnings.warn(OTHER_WEIGHTS.format("this model"), PlanWarning, stacklevel=3)
 
 
 def _report_other_machine(data: PlanData) -> None:

@@ -45,6 +45,8 @@ def _check(candidate: Candidate[Any]) -> None:
         raise UsageError(f"A candidate needs a lower-case name such as 'mine.fast', got {name!r}.")
     if candidate.family in (AUTO, "fused", *candidates.BUILT_IN):
         raise UsageError(f"The family {candidate.family!r} is torchplan's own. Pick another name.")
+    if name in candidates.NARROW:
+        raise UsageError(f"The name {name!r} is torchplan's own. Pick another.")
     for field, values, example in (
         ("ops", ops, "conv2d"),
         ("directions", candidate.directions, "forward"),

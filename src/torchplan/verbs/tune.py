@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -31,6 +32,8 @@ def tune(
     flush_denormals: bool | None = None,
     weight_check: WeightCheck | None = None,
     progress: tuner.Progress | None = None,
+    max_error: float | None = None,
+    metric: Callable[[Any, Any], Any] | None = None,
 ) -> Plan:
     """Times every candidate of every layer on the examples, and makes the model use the best.
 
@@ -51,6 +54,10 @@ def tune(
         flush_denormals: Treat numbers below the normal range as zero, within each layer.
         weight_check: "full" reads every weight in every call to see whether it has changed.
         progress: Called with the steps done, the steps in all, and what comes next.
+        max_error: Lets layers run in narrower arithmetic without gradients, while the model's
+            outputs stay this close to the untuned model's, as a share of the largest. It needs
+            real examples, eight or more.
+        metric: Takes the tuned and the stock outputs, and gives the error that max_error bounds.
     """
     rules = arguments.rules_from(deterministic, max_workspace, tolerance, flush_denormals)
     backward = arguments.flag(backward, "backward")
@@ -64,7 +71,10 @@ def tune(
         on_miss = "tune"
     outcome = None
     with wiring.editing(model) as layers:
+        root = layers[""]
+        bound, metric = arguments.error_bound(max_error, metric, root, bool(examples))
         for layer in layers.values():
+            layer.settings = msgspec.structs.replace(layer.settings, bound=bound)
             layer.settings = arguments.updated_settings(
                 layer.settings, rules, on_miss, weight_check
             )
@@ -73,7 +83,8 @@ def tune(
             layer.packed.clear()
         if examples:
             with rehearsing(model, layers, examples, backward) as rehearsal:
-                outcome = tuner.tune(rehearsal, progress or (lambda *_: None), deadline)
+                outcome = tuner.tune(rehearsal, progress or (lambda *_: None), deadline, metric)
+        root.metric = metric
     if outcome:
         logging.getLogger("torchplan").info("Tuned %s: %s", type(model).__name__, outcome)
     return snapshot(model, outcome)

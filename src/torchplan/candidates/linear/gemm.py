@@ -34,7 +34,8 @@ class Adaptive(LinearCandidate):
         return "it is made for weights that are packed once" * problem.changing_weights
 
     def _bind(self, problem: LinearProblem) -> NativeConv:
-        return NativeConv(self.kernel, _geometry(problem), Blocking.SHARED, "channels_last")
+        geometry = _geometry(problem)
+        return NativeConv(self.kernel, geometry, Blocking.SHARED, "channels_last", linear=True)
 
     def scratch(self, problem: LinearProblem) -> int:
         return self._bind(problem).workspace_bytes()

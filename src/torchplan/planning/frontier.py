@@ -1,0 +1,67 @@
+"""The frontier: plans that trade error for time, each one move on from the last.
+
+The squared errors that layers cause in the output add up. So the best order of moves is that of the
+seconds saved for each unit of squared error, whatever the budget.
+"""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+
+class Option(NamedTuple):
+    """A narrow candidate for one layer, beside its full precision."""
+
+    candidate: str
+    saving: float  # seconds
+    variance: float  # that it causes in the model's output
+
+
+class Move(NamedTuple):
+    layer: Any
+    option: Option
+    worth: float
+
+
+_FULL = Option("", 0.0, 0.0)
+_LEAST_VARIANCE = 1e-30
+
+
+def _hull(layer: Hashable, options: Sequence[Option]) -> Iterator[Move]:
+    """Leaves out the options that a mix of their neighbours would beat."""
+    at, worth = _FULL, float("inf")
+    while faster := [it for it in options if it.saving > at.saving]:
+        worths = {
+            it: (it.saving - at.saving) / max(it.variance - at.variance, _LEAST_VARIANCE)
+            for it in faster
+        }
+        at = max(faster, key=worths.__getitem__)
+        worth = min(worth, worths[at])
+        yield Move(layer, at, worth)
+
+
+def moves_for(options: Mapping[Any, Sequence[Option]]) -> list[Move]:
+    every = itertools.chain.from_iterable(itertools.starmap(_hull, options.items()))
+    return sorted(every, key=lambda it: -it.worth)
+
+
+def after(moves: Sequence[Move], count: int) -> dict[Any, Option]:
+    return {it.layer: it.option for it in moves[:count]}
+
+
+def variance_after(moves: Sequence[Move], count: int) -> float:
+    return sum(it.variance for it in after(moves, count).values())
+
+
+def furthest(count: int, passes: Callable[[int], bool]) -> int:
+    """How many of `count` moves pass, by bisection.
+
+    Errors need not grow with every move. A laxer test still never gives fewer.
+    """
+    if not count or passes(count):
+        return count
+    good, bad = 0, count
+    while bad - good > 1:
+        middle = (good + bad) // 2
+        good, bad = (middle, bad) if passes(middle) else (good, middle)
+    return good

@@ -1,0 +1,59 @@
+"""Measure: how far a run's outputs are from the untuned model's, as max_error means it."""
+
+import copy
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from torchplan import accuracy
+from torchplan.errors import UsageError, summarize
+from torchplan.tuning.answers import Answers, gap_between
+from torchplan.tuning.examples import Example
+from torchplan.tuning.rehearsal import Rehearsal
+
+Metric = Callable[[Any, Any], Any]
+
+
+class Measure:
+    """It is made while the model runs as stock, and `expected` is what that gave before."""
+
+    def __init__(
+        self, rehearsal: Rehearsal, expected: list[Answers] | None, metric: Metric | None
+    ) -> None:
+        self._rehearsal, self._metric, examples = rehearsal, metric, rehearsal.examples
+        self.answers = dict(zip(examples, expected or rehearsal.run_all(), strict=True))
+        self._results = {it: self._result_of(it) for it in examples if metric}
+        self.last_results: dict[Example, Tensor] = {}  # for those whose outputs have no floats
+
+    def _result_of(self, example: Example) -> Any:
+        try:
+            return self._rehearsal.result_of(example, copy.deepcopy)
+        except (TypeError, RuntimeError, copy.Error) as error:
+            raise UsageError(
+                f"metric needs a copy of what {example} returns, and making one raised "
+                f"{summarize(error)}. Have the example return only what the metric reads."
+            ) from error
+
+    def error_on(self, example: Example, last_result: Callable[[], Any] = lambda: None) -> float:
+        """Without a metric, tokens and labels must be equal. What they were picked from, the last
+        layer's result, then counts as the output, where the caller can see it."""
+        if self._metric:
+            return self._by_metric(self._metric, example)
+        answers = self._rehearsal.run(example)[1]
+        error = gap_between([answers], [self.answers[example]]).outputs or 0.0
+        if example in self.last_results and (last := last_result()) is not None:
+            return max(error, accuracy.relative_error(last, self.last_results[example]))
+        return error
+
+    def _by_metric(self, metric: Metric, example: Example) -> float:
+        results = self._result_of(example), copy.deepcopy(self._results[example])
+        try:
+            error = float(metric(*results))
+        except Exception as failure:
+            raise UsageError(
+                f"metric(tuned_outputs, stock_outputs) must give one number, and on {example} it "
+                f"raised {summarize(failure)}."
+            ) from failure
+        return math.inf if math.isnan(error) else error

@@ -1,0 +1,103 @@
+"""Narrowing: the part of a tuning that max_error adds, with the whole model's verdict on it."""
+
+import time
+import warnings
+from collections import Counter
+
+import msgspec
+
+from torchplan.candidates import NARROW
+from torchplan.choice import ErrorBound
+from torchplan.errors import PlanWarning
+from torchplan.planning.evidence import Timings
+from torchplan.runtime.layer import OTHER_WEIGHTS
+from torchplan.tuning import verdict
+from torchplan.tuning.answers import Gap, gap_between
+from torchplan.tuning.discovery import Discovery
+from torchplan.tuning.precision.measure import Metric
+from torchplan.tuning.precision.search import NoGain, Search
+from torchplan.tuning.racer import Progress
+from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.verdict import Comparison
+
+_SHARE = 0.6  # of a budget
+
+
+class _Plans:
+    """All layers' choices at one moment."""
+
+    def __init__(self, rehearsal: Rehearsal) -> None:
+        layers = rehearsal.layers.values()
+        self._saved = [(it, it.plan.copy(), it.settings, dict(it.races)) for it in layers]
+
+    def restore(self) -> None:
+        for layer, plan, settings, races in self._saved:
+            layer.plan, layer.settings, layer.races = plan.copy(), settings, dict(races)
+
+
+class Narrowing:
+    """Tuning in full precision must end by `start`."""
+
+    def __init__(self, rehearsal: Rehearsal, metric: Metric | None, deadline: float) -> None:
+        self._metric = metric
+        self._rehearsal, self._asked = rehearsal, rehearsal.layers[""].settings.bound
+        now = time.perf_counter()
+        self.start = now + (1 - _SHARE) * (deadline - now) if self._asked else deadline
+        self.deadline = deadline
+        self._winners: _Plans | None = None
+
+    def note_winners(self) -> None:
+        """Graphs and fusions that gain nothing in full precision may yet carry narrow kernels."""
+        self._winners = _Plans(self._rehearsal) if self._asked else None
+
+    def run(
+        self,
+        discovery: Discovery,
+        timings: Timings,
+        progress: Progress,
+        full: list[Comparison],
+        gap: Gap,
+    ) -> tuple[list[Comparison], Gap]:
+        """From the times and the difference to stock in full precision, to the final ones."""
+        if not self._asked:
+            return full, gap
+        rehearsal, plans = self._rehearsal, _Plans(self._rehearsal)
+        (self._winners or plans).restore()
+        seconds = sum(it.planned for it in full) or sum(discovery.seconds)
+        search = Search(rehearsal, discovery, seconds, self.deadline)
+        try:
+            search.run(self._metric, timings, progress)
+            times = self._time(full)
+        except NoGain as reason:
+            plans.restore()
+            found = {"curve": search.bound.curve, "reason": str(reason)}
+            self._set(bound := msgspec.structs.replace(self._asked, **found))
+            warnings.warn(f"{bound}.", PlanWarning, stacklevel=4)
+            return full, gap
+        self._set(search.bound)
+        rehearsal.layers[""].warned.discard(OTHER_WEIGHTS)
+        if discovery.expected and self._asked.metric:
+            return times, gap_between(rehearsal.run_all(), discovery.expected)
+        return times, Gap(search.bound.error, None)
+
+    def _time(self, full: list[Comparison]) -> list[Comparison]:
+        """As ratios to stock, which hold when the machine's speed drifts."""
+        times = []
+        for example, before in zip(self._rehearsal.examples, full, strict=False):
+            now = verdict.time_against_stock(self._rehearsal, example, self.deadline, False)
+            if now is None:
+                return []
+            times.append(Comparison(before.stock, before.stock * now.planned / now.stock))
+        if full and sum(it.planned for it in times) >= sum(it.planned for it in full):
+            raise NoGain("the layers that it could narrow do not make the whole model faster")
+        return times
+
+    def _set(self, bound: ErrorBound) -> None:
+        for layer in self._rehearsal.layers.values():
+            layer.settings = msgspec.structs.replace(layer.settings, bound=bound)
+
+    def counts(self) -> dict[str, int]:
+        """How many layers there are in each narrow precision."""
+        layers = self._rehearsal.layers.values()
+        each = ({NARROW[c.narrow] for c in it.plan.choices.values() if c.narrow} for it in layers)
+        return dict(sorted(Counter(name for names in each for name in names).items()))

@@ -1,0 +1,102 @@
+"""Probe: runs a model with any of its layers narrowed, and makes no program for each such plan."""
+
+import functools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from typing import Any
+
+from torch import Tensor
+
+from torchplan import accuracy
+from torchplan.candidates import OPERATIONS, candidates_for
+from torchplan.errors import Error
+from torchplan.operation import Bilinear, Operands
+from torchplan.planning.bench import aside
+from torchplan.planning.solver import Solver, make_solver, pack_anew, prepare
+from torchplan.runtime.layer import Layer
+from torchplan.runtime.observer import Observer, Step
+from torchplan.runtime.packed import PackedWeights
+from torchplan.tuning.precision.savings import unit_of
+from torchplan.tuning.survey import Site
+
+_HEADROOM = 0.7  # of the tolerance, which a layer's check will meet on other inputs
+
+
+class Enough(Error):
+    """Ends a run at the last layer's first result."""
+
+
+class Probe(Observer):
+    """`narrow` has the candidate of each unit that is to leave the plan's choice."""
+
+    cuts_programs = True
+
+    def __init__(self, names: Mapping[Site, Collection[str]]) -> None:
+        self._names = names
+        self._packed: defaultdict[tuple[Site, str], PackedWeights] = defaultdict(PackedWeights)
+        self.narrow: Mapping[Site, str] = {}
+        # While it surveys, each call tries all its candidates, and goes on in full precision.
+        self.surveys = False
+        self.local: defaultdict[Site, defaultdict[str, float]] = defaultdict(
+            lambda: defaultdict(float)
+        )  # squared errors in the layer's own result, or inf if they are over its tolerance
+        self.last: Site | None = None  # the unit that the survey saw last
+        self.last_result: Tensor | None = None  # its first in a run
+        self.stops_at_last = False
+
+    def watch(self, layer: Layer, step: Step, operands: Operands) -> Solver:
+        if not isinstance(OPERATIONS[step.problem.op], Bilinear):
+            return step.solver
+        unit, solvers = unit_of(layer, step.problem), {"": step.solver}
+
+        def solver_for(name: str, operands: Operands) -> Solver:
+            if name not in solvers:
+                solvers[name] = self._solver(unit, name, step, operands)
+            return solvers[name]
+
+        def solve(*operands: Any) -> Tensor:
+            result = solver_for(self.narrow.get(unit, ""), operands)(*operands)
+            if self.surveys:
+                self.last = unit
+                for name in self._names.get(unit, ()):
+                    with aside():
+                        narrowed = solver_for(name, operands)(*operands)
+                        self.local[unit][name] += _local_error(layer, step, name, narrowed, result)
+            elif unit == self.last and self.last_result is None:
+                self.last_result = result.clone()
+                if self.stops_at_last:
+                    raise Enough
+            return result
+
+        return solve
+
+    def _solver(self, unit: Site, name: str, step: Step, operands: Operands) -> Solver:
+        problem, conditions, settings = step.problem, step.conditions, unit[0].settings
+        (candidate,) = candidates_for(problem, name)
+        keeps = not problem.packs_in_each_call and settings.max_memory is None
+        groups = getattr(problem, "groups", 1)
+        packer = self._packed[unit, name].packer(groups, "sample") if keeps else pack_anew
+        with aside():
+            kernel = prepare(candidate, problem, conditions)
+            return make_solver(candidate, kernel, problem, conditions, operands, packer)
+
+
+def _local_error(layer: Layer, step: Step, name: str, actual: Tensor, expected: Tensor) -> float:
+    (candidate,) = candidates_for(step.problem, name)
+    tolerance = layer.terms(step.problem).tolerance(step.problem, candidate)
+    if accuracy.relative_error(actual, expected) > _HEADROOM * tolerance:
+        return math.inf
+    return squared_error([actual], [expected])
+
+
+def squared_error(actual: list[Tensor], expected: list[Tensor]) -> float:
+    """The mean square of each tensor's errors, as shares of its largest value. 1 at most."""
+    if [it.shape for it in actual] != [it.shape for it in expected]:
+        return 1.0
+    finite = functools.partial(Tensor.nan_to_num, nan=0, posinf=0, neginf=0)
+    total = 0.0
+    for got, wanted in zip(actual, expected, strict=True):
+        if wanted.numel() and (largest := float(finite(wanted).abs().max())):
+            total += float(finite((got.float() - wanted) / largest).square().mean())
+    return min(total, 1.0)

@@ -1,0 +1,73 @@
+"""What each narrow candidate would save, from races against the plan's own choices."""
+
+import time
+from collections import defaultdict
+
+import msgspec
+
+from torchplan.candidates import candidates_for
+from torchplan.operation import Operands
+from torchplan.planning import race
+from torchplan.planning.bench import Bench
+from torchplan.planning.evidence import Timings
+from torchplan.problem import Problem
+from torchplan.runtime.layer import Layer
+from torchplan.runtime.observer import Arrival, Observer
+from torchplan.timing import Trial
+from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.survey import Site, Usages
+
+_LEAST_SAVING = 0.05  # of a layer's time
+
+
+def unit_of(layer: Layer, problem: Problem) -> Site:
+    """A layer's calls of one kind share a precision at all sizes, and so one packed weight."""
+    return layer, msgspec.structs.replace(problem.sizeless(), changing_weights=False)
+
+
+def _hopefuls(layer: Layer, problem: Problem) -> set[str]:
+    if problem.direction != "forward" or problem.changing_weights or layer.terms(problem).lowers():
+        return set()
+    narrow = [it for it in candidates_for(problem) if it.lowers_to]
+    terms = layer.terms(problem)._replace(narrow=frozenset(it.name for it in narrow))
+    able = (it for it in narrow if terms.screen(it, problem).status == "ok")
+    return {it.name for it in able if not it.hopeless(problem, "channels_last")}
+
+
+class Savings(Observer):
+    def __init__(self, usages: Usages, timings: Timings, deadline: float) -> None:
+        self._usages, self._timings, self._deadline = usages, timings, deadline
+        self.entrants: defaultdict[Site, set[str]] = defaultdict(set)  # by unit
+        for site in usages:
+            if names := _hopefuls(*site):
+                self.entrants[unit_of(*site)] |= names
+        self.trials: dict[Site, list[Trial]] = {}
+
+    def choose(self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands) -> None:
+        site, names = (layer, problem), self.entrants.get(unit_of(layer, problem))
+        new = site in self._usages and site not in self.trials and problem in layer.plan.choices
+        if names and new and arrival.infers and time.perf_counter() < self._deadline:
+            conditions = layer.conditions(problem, arrival, layer.plan.choices[problem])
+            terms = layer.terms(problem)._replace(narrow=frozenset(names))
+            bench = Bench(problem, conditions, operands, terms)
+            self.trials[site] = race.race(bench, self._timings, self._deadline)
+
+    def measure(self, rehearsal: Rehearsal) -> dict[Site, dict[str, float]]:
+        """For each unit, the seconds that each candidate saves over all examples."""
+        rehearsal.install(self, capturing=rehearsal.capturing([it for it, _ in self.entrants]))
+        rehearsal.run_all()
+        spent: defaultdict[Site, list[dict[str, float]]] = defaultdict(list)
+        for site, trials in self.trials.items():
+            calls = self._usages[site].calls
+            timed = (it for it in trials if it.status == "ok" and it.seconds)
+            seconds = {it.name: calls * ((it.seconds or 0) + it.penalty) for it in timed}
+            if own := seconds.get(site[0].plan.choices[site[1]].candidate):
+                spent[unit_of(*site)].append(seconds | {"": own})
+        savings = {unit: self._savings(unit, sizes) for unit, sizes in spent.items()}
+        return {unit: each for unit, each in savings.items() if each}
+
+    def _savings(self, unit: Site, sizes: list[dict[str, float]]) -> dict[str, float]:
+        full = sum(it[""] for it in sizes)
+        able = (name for name in sorted(self.entrants[unit]) if all(name in it for it in sizes))
+        saved = {name: full - sum(it[name] for it in sizes) for name in able}
+        return {name: it for name, it in saved.items() if it > _LEAST_SAVING * full}

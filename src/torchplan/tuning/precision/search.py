@@ -1,0 +1,197 @@
+"""Finds the fastest plan on the frontier whose error is within max_error, and verifies it."""
+
+import contextlib
+import math
+import time
+import warnings
+from collections import defaultdict
+
+import msgspec
+
+from torchplan import accuracy
+from torchplan.attaching.attach import suspended
+from torchplan.errors import PlanWarning
+from torchplan.planning import frontier
+from torchplan.planning.evidence import Timings
+from torchplan.planning.frontier import Move, Option
+from torchplan.tuning.discovery import Discovery
+from torchplan.tuning.examples import Example
+from torchplan.tuning.precision import realism, sensitivity
+from torchplan.tuning.precision.measure import Measure, Metric
+from torchplan.tuning.precision.probe import Probe
+from torchplan.tuning.precision.savings import Savings, unit_of
+from torchplan.tuning.racer import Progress, settle_on
+from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.survey import Site
+
+# The share of max_error that the examples may use, since other inputs err more. With few of them,
+# the worst is further from the worst there is.
+_AIM, _AIM_WITH_FEW = 0.8, 0.5
+_SENSITIVITY_SECONDS, _SEARCH_SECONDS, _SEARCH_STEPS = 45.0, 30.0, 9
+_RETREATS, _RETREAT = 4, 0.7  # each to at most this share of the error
+_LEAST_GAIN = 1.03
+
+
+class NoGain(Exception):
+    """The plan stays in full precision, for this reason."""
+
+
+class Search:
+    """`seconds` is what the examples take in full precision."""
+
+    def __init__(
+        self, rehearsal: Rehearsal, discovery: Discovery, seconds: float, deadline: float
+    ) -> None:
+        self._rehearsal, self._discovery = rehearsal, discovery
+        self._seconds, self._deadline = seconds, deadline
+        bound = rehearsal.layers[""].settings.bound
+        assert bound
+        self.bound = bound
+        self._moves: list[Move] = []
+        self._errors: dict[int, float] = {}  # on the choosing examples, by the count of moves
+
+    def run(self, metric: Metric | None, timings: Timings, progress: Progress) -> None:
+        """Leaves the narrowed plan installed, or raises NoGain."""
+        rehearsal = self._rehearsal
+        if rehearsal.backward or any(it.went_backward for it in rehearsal.examples):
+            raise NoGain(
+                "it is for inference, and the examples ran with gradients. Call model.eval() "
+                "first, or pass backward=False"
+            )
+        rehearsal.install()
+        expected = self._discovery.expected
+        with suspended(rehearsal.model) if expected else contextlib.nullcontext():
+            self._measure = Measure(rehearsal, expected, metric)
+        aim = self._aim() * self.bound.max_error
+        progress(0, 3, "timing narrow kernels")
+        races = Savings(self._discovery.usages, timings, time.perf_counter() + self._time_for(1e9))
+        savings = races.measure(rehearsal) if races.entrants else {}
+        self._time_for(0)
+        if not savings:
+            raise NoGain("no narrower candidate is allowed and faster in any layer")
+        progress(1, 3, "measuring errors")
+        choosing, held_out = self._split()
+        count = self._choose(savings, choosing, aim)
+        progress(2, 3, "verifying the error")
+        self._verify(count, choosing, held_out, aim)
+        for (layer, problem), trials in races.trials.items():  # for reports, and later pins
+            known = {
+                it.name: it for it in trials if it.name in races.entrants[unit_of(layer, problem)]
+            }
+            if raced := layer.races.get(problem):
+                merged = [known.get(it.name, it) for it in raced.trials]
+                layer.races[problem] = raced._replace(trials=merged)
+
+    def _aim(self) -> float:
+        examples = self._rehearsal.examples
+        inputs = realism.count_inputs(examples, self._measure.answers.values())
+        if doubts := " and ".join(realism.doubts(examples, inputs)):
+            warnings.warn(
+                f"The examples {doubts}, so other inputs may err by more than max_error. Give "
+                "eight or more real ones.",
+                PlanWarning,
+                stacklevel=6,
+            )
+        return _AIM if inputs >= realism.FEWEST_INPUTS and examples[1:] else _AIM_WITH_FEW
+
+    def _time_for(self, seconds: float) -> float:
+        """For one part of the search, under a budget."""
+        left = self._deadline - time.perf_counter()
+        if left < self._seconds:
+            raise NoGain("the budget left no time to measure errors")
+        return min(seconds, left / 3)
+
+    def _split(self) -> tuple[list[Example], list[Example]]:
+        """Every third is held out, and so are those that the search has no time for."""
+        examples = self._rehearsal.examples
+        each = sum(self._discovery.seconds) / len(examples)
+        affordable = max(int(self._time_for(_SEARCH_SECONDS) / _SEARCH_STEPS / each), 2)
+        choosing = [it for at, it in enumerate(examples) if at % 3 != 1][:affordable]
+        return choosing, [it for it in examples if it not in choosing]
+
+    def _choose(
+        self, savings: dict[Site, dict[str, float]], examples: list[Example], aim: float
+    ) -> int:
+        rehearsal, measure, probe = self._rehearsal, self._measure, Probe(savings)
+        rehearsal.install(probe, capturing=rehearsal.capturing([it for it, _ in savings]))
+        seconds = self._time_for(_SENSITIVITY_SECONDS)
+        options = sensitivity.options_for(rehearsal, probe, examples, savings, seconds)
+        self._moves = frontier.moves_for(options)
+
+        def error_on(example: Example) -> float:
+            probe.last_result = None
+            return measure.error_on(example, lambda: probe.last_result)
+
+        for example in (it for it in examples if not measure.answers[it].floats()):
+            error_on(example)
+            if probe.last_result is not None:
+                measure.last_results[example] = probe.last_result
+
+        def passes(count: int) -> bool:
+            if time.perf_counter() + 2 * self._seconds > self._deadline:
+                return False
+            chosen = frontier.after(self._moves, count)
+            probe.narrow = {unit: it.candidate for unit, it in chosen.items()}
+            self._errors[count] = max(map(error_on, examples))
+            return self._errors[count] <= aim
+
+        return frontier.furthest(len(self._moves), passes)
+
+    def _gain(self, count: int) -> float:
+        """By the layers' own times, which together may come to more than the whole's."""
+        saved = sum(it.saving for it in frontier.after(self._moves, count).values())
+        return self._seconds / max(self._seconds - saved, self._seconds / 8)
+
+    def _verify(
+        self, count: int, choosing: list[Example], held_out: list[Example], aim: float
+    ) -> None:
+        """In programs, as it will run. They add in another order, which moves each rounding."""
+        limit = self.bound.max_error if held_out else (aim + self.bound.max_error) / 2
+        curve = [(it, self._gain(at)) for at, it in sorted(self._errors.items()) if it < math.inf]
+        self.bound = msgspec.structs.replace(self.bound, curve=_rounded(curve))
+        for _ in range(_RETREATS):
+            if self._gain(count) < _LEAST_GAIN:
+                break
+            self._settle(frontier.after(self._moves, count))
+            errors = {it: self._measure.error_on(it) for it in (*held_out, *choosing)}
+            if (worst := max(errors.values())) <= limit:
+                error = max(worst, self._errors.get(count, 0.0) * bool(self._measure.last_results))
+                self.bound = msgspec.structs.replace(
+                    self.bound,
+                    error=_round(error),
+                    gain=_round(self._gain(count)),
+                    held_out=len(held_out),
+                    weights=accuracy.digest_of(self._rehearsal.model),
+                )
+                return
+            share = min(_RETREAT, aim / worst) if aim and worst < math.inf else _RETREAT**2
+            most = share**2 * frontier.variance_after(self._moves, count)
+            count = max(
+                at for at in range(count) if frontier.variance_after(self._moves, at) <= most
+            )
+        self._time_for(0)
+        raise NoGain("no plan that is faster stays within it")
+
+    def _settle(self, chosen: dict[Site, Option]) -> None:
+        shares: defaultdict[object, float] = defaultdict(float)
+        for (layer, _), option in chosen.items():
+            shares[layer] += option.variance
+        total = sum(shares.values())
+        for layer in self._rehearsal.layers.values():
+            for problem, choice in layer.plan.choices.items():
+                own = None if problem.changing_weights else chosen.get(unit_of(layer, problem))
+                settle_on((layer, problem), choice.narrowed(own.candidate if own else ""))
+            module = layer.module() if layer in shares else None
+            layer.plan.error_share = (
+                _round(shares[layer] / total) if module is not None and total else 0.0
+            )
+            layer.plan.weights = "" if module is None else accuracy.digest_of(module)
+        self._rehearsal.install()
+
+
+def _round(number: float) -> float:
+    return float(f"{number:.3g}")
+
+
+def _rounded(points: list[tuple[float, float]]) -> tuple[tuple[float, float], ...]:
+    return tuple((_round(error), _round(gain)) for error, gain in points)

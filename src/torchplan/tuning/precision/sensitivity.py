@@ -1,0 +1,72 @@
+"""What each layer's rounding does to the model's output.
+
+One pass gives every candidate's error in its own layer. A small error reaches the output in
+proportion, so one candidate in each layer is then enough to find the factor for all.
+"""
+
+import contextlib
+import itertools
+import math
+import time
+
+from torch import Tensor
+
+from torchplan.planning.frontier import Option
+from torchplan.tuning.examples import Example
+from torchplan.tuning.precision.probe import Enough, Probe, squared_error
+from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.survey import Site
+
+_SURVEYED, _MOST_REPEATS = 2, 4  # examples
+_TELLING = 1e-6  # a squared error that is far above float32's, and still acts in proportion
+
+
+def _signal(rehearsal: Rehearsal, probe: Probe, example: Example) -> list[Tensor]:
+    """The outputs that are floats. Tokens and labels have the last layer's result for them."""
+    probe.last_result = None
+    with contextlib.suppress(Enough):
+        if floats := rehearsal.run(example)[1].floats():
+            return floats
+    return [] if probe.last_result is None else [probe.last_result]
+
+
+def options_for(
+    rehearsal: Rehearsal,
+    probe: Probe,
+    examples: list[Example],
+    savings: dict[Site, dict[str, float]],
+    seconds: float,
+) -> dict[Site, list[Option]]:
+    """Where `seconds` do not allow a run for each layer, neighbours share one."""
+    probe.surveys = True
+    discrete = [not rehearsal.run(it)[1].floats() for it in examples[:_SURVEYED]]
+    probe.surveys, probe.stops_at_last = False, all(discrete)
+    local = {
+        unit: fit
+        for unit, errors in probe.local.items()
+        if (fit := {name: it for name, it in errors.items() if it < math.inf})
+    }
+    expected = [_signal(rehearsal, probe, it) for it in examples]
+    started = time.perf_counter()
+    _signal(rehearsal, probe, examples[0])
+    runs = 2 ** int(math.log2(max(seconds / (time.perf_counter() - started), 1)))
+    size = max(-(-len(local) // runs), 1)
+    repeats = max(min(runs // max(len(local), 1), len(examples), _MOST_REPEATS), 1)
+
+    options, units = {}, [*local]
+    turns = itertools.cycle(zip(examples, expected, strict=True))
+    for group in (units[at : at + size] for at in range(0, len(units), size)):
+        probe.narrow = {unit: _most_telling(local[unit]) for unit in group}
+        tried = itertools.islice(turns, repeats)
+        effect = sum(squared_error(_signal(rehearsal, probe, it), wanted) for it, wanted in tried)
+        cause = sum(local[unit][name] for unit, name in probe.narrow.items())
+        factor = effect / repeats / cause if cause else 0.0
+        for unit in group:
+            errors = local[unit].items()
+            options[unit] = [Option(name, savings[unit][name], factor * it) for name, it in errors]
+    probe.narrow, probe.stops_at_last = {}, False
+    return options
+
+
+def _most_telling(errors: dict[str, float]) -> str:
+    return min(errors, key=lambda name: abs(math.log(errors[name] / _TELLING + 1e-30)))
