@@ -74,7 +74,9 @@ def import_openvino() -> ModuleType:
     return openvino
 
 
-def on_openvino(source: bytes | Path, inputs: Mapping[str, Tensor], precision: str = "f32") -> Runner:
+def on_openvino(
+    source: bytes | Path, inputs: Mapping[str, Tensor], precision: str = "f32"
+) -> Runner:
     core = import_openvino().Core()
     settings = {
         "PERFORMANCE_HINT": "LATENCY",

@@ -89,7 +89,9 @@ def _openvino_int8(
 
 
 def _openvino_bfloat16(exporter: Any, inputs: Inputs, folder: Path) -> peers.Runner:
-    if "BF16" not in peers.import_openvino().Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES"):
+    if "BF16" not in peers.import_openvino().Core().get_property(
+        "CPU", "OPTIMIZATION_CAPABILITIES"
+    ):
         raise RuntimeError("this processor has no bfloat16")
     exporter(inputs, folder)
     return peers.on_openvino(next(folder.glob("model.[xo]*")), inputs, "bf16")
@@ -104,7 +106,9 @@ def _peers(
         "openvino int8": functools.partial(_openvino_int8, openvino, examples, transformer),
         "openvino bfloat16": functools.partial(_openvino_bfloat16, openvino),
     }
-    return [{name: _feeding(it, examples[0]) for name, it in each.items()} for each in (full, narrow)]
+    return [
+        {name: _feeding(it, examples[0]) for name, it in each.items()} for each in (full, narrow)
+    ]
 
 
 def _same_neighbour(actual: list[Tensor], expected: list[Tensor]) -> str:
@@ -112,7 +116,9 @@ def _same_neighbour(actual: list[Tensor], expected: list[Tensor]) -> str:
     ours, stock = (F.normalize(torch.cat(it).mean(1)) for it in (actual, expected))
     nearest = [(it @ it.T).fill_diagonal_(-1).argmax(1) for it in (ours, stock)]
     same = int((nearest[0] == nearest[1]).sum())
-    return f"same neighbour {same}/{len(ours)}, cosine from {float((ours * stock).sum(1).min()):.5f}"
+    return (
+        f"same neighbour {same}/{len(ours)}, cosine from {float((ours * stock).sum(1).min()):.5f}"
+    )
 
 
 def _same_top(actual: list[Tensor], expected: list[Tensor]) -> str:
@@ -156,10 +162,14 @@ def _classifier(name: str) -> Work:
     model, examples = timm.create_model(name, pretrained=True).eval(), _pixels(EXAMPLES, False)
 
     def exported(run: Any, inputs: Inputs, folder: Path) -> peers.Runner:
-        language_peers.converted(folder, lambda it: peers.export_onnx(model, inputs, it / "model.onnx"))
+        language_peers.converted(
+            folder, lambda it: peers.export_onnx(model, inputs, it / "model.onnx")
+        )
         return run(folder / "model.onnx", inputs)
 
-    runtimes = (functools.partial(exported, it) for it in (peers.on_onnx_runtime, peers.on_openvino))
+    runtimes = (
+        functools.partial(exported, it) for it in (peers.on_onnx_runtime, peers.on_openvino)
+    )
     rivals, unseen = _peers(*runtimes, examples, False), _pixels(UNSEEN, True)
     return Work(model, examples, unseen, lambda m, it: m(*it.values()), _same_top, *rivals)
 

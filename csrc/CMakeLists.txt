@@ -21,7 +21,7 @@ function(add_kernel_set isa)
   target_compile_features(kernels_${isa} PRIVATE cxx_std_17)
   target_compile_definitions(kernels_${isa} PRIVATE TORCHPLAN_ISA=${isa})
   # Without contraction the compiler emits no fused multiply-adds.
-  target_compile_options(kernels_${isa} PRIVATE -O3 -ffp-contract=fast -fno-exceptions -Wall -Wextra
+  target_compile_options(kernels_${isa} PRIVATE -O3 -ffp-contract=fast -fno-math-errno -fno-exceptions -Wall -Wextra
                          -Wno-psabi ${sanitize} ${ARGN})
   set_target_properties(kernels_${isa} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
   target_sources(torchplan_core PRIVATE $<TARGET_OBJECTS:kernels_${isa}>)

@@ -2,8 +2,10 @@
 // tile then finds its pixels through a table, and adds the sums of each block to floats.
 //
 //   inputs    [pixel][block]: the scale, the sums' first value, words
-//   weights   [panel][tap][block]: kPanelWidth scales, [word][kPanelWidth]
-//   table     [row][tap]
+//   weights   [panel][tap][block]: kPanelWidth scales, perhaps as many first values,
+//   [word][kPanelWidth] table     [row][tap]
+#include <type_traits>
+
 #include "kernels.h"
 #include "product.h"
 #include "quantize.h"
@@ -12,6 +14,7 @@ namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
 constexpr Index kHeader = 2, kGatheredPixels = kTileRows;
+constexpr Index kFinishedRows = 2 * kTileRows, kTotals = kFinishedRows * kPanelWidth;
 
 constexpr Index taps_of(const ConvShape& s) { return s.filter.h * s.filter.w; }
 
@@ -50,7 +53,7 @@ void list_windows(const ConvShape& s, Range rows, Pixels<const float> inputs, co
   }
 }
 
-// Fetches the next panel, a share of it with each group of each tile.
+// Fetches the next panel, a share of it with each block of each tile.
 struct Pace {
   std::uintptr_t address;
   Index bytes;
@@ -69,7 +72,8 @@ class Quantized {
   using Sum = typename Format::Sum;
   static constexpr Index kGroup = Format::kFields * kLanes, kGroups = Format::kBlock / kGroup;
   static constexpr Index kGroupWeights = kLanes * kPanelWidth / Format::kShared;
-  static constexpr int kWeightBits = 16 / Format::kShared;
+  static constexpr int kWeightBits = 16 / Format::kShared, kRows = Format::kRows;
+  static constexpr Index kPanelHeader = Format::kWords * kPanelWidth;
 
  public:
   static Index packed_size(const ConvShape& s) { return Panels::count(s) * panel_floats(s); }
@@ -89,7 +93,7 @@ class Quantized {
             pack_block(corner + out * filters.out_stride + ins.begin * filters.in_stride,
                        filters.in_stride, ins.size(), out - outs.begin, to);
           }
-          to += kPanelWidth + ceil_div(ins.size(), kGroup) * kGroupWeights;
+          to += kPanelHeader + ceil_div(ins.size(), kGroup) * kGroupWeights;
         }
       }
     });
@@ -104,7 +108,7 @@ class Quantized {
     return {blocks,
             rows <= kTileRows ? 8 : 1,
             1,
-            kTileFloats + max(table, kGatheredPixels * s.in_channels),
+            kTotals + max(table, kGatheredPixels * s.in_channels),
             multiply_strip,
             (rounded_pixels(s) + 1) * pixel_floats(s),
             rounded_pixels(s),
@@ -118,7 +122,7 @@ class Quantized {
     return blocks_of(s) * kHeader + groups_of(s) * kLanes;
   }
   static Index panel_floats(const ConvShape& s) {
-    return taps_of(s) * (blocks_of(s) * kPanelWidth + groups_of(s) * kGroupWeights);
+    return taps_of(s) * (blocks_of(s) * kPanelHeader + groups_of(s) * kGroupWeights);
   }
 
   static TORCHPLAN_INLINE void copy_groups(const float* from, Index stride, Index count,
@@ -131,7 +135,7 @@ class Quantized {
   static void pack_block(const float* from, Index stride, Index count, Index column, float* to) {
     float dense[Format::kBlock];
     copy_groups(from, stride, count, dense);
-    Word* words = reinterpret_cast<Word*>(to) + kPanelWidth + column % kLanes;
+    Word* words = reinterpret_cast<Word*>(to) + kPanelHeader + column % kLanes;
     const auto take = [&](IntVec group) {
       constexpr std::uint32_t kMask = ((1u << kWeightBits) - 1) * 0x10001;
       const Bits fields = (Bits)(group ^ Format::kBias) & kMask;
@@ -142,7 +146,10 @@ class Quantized {
       }
       words += kGroupWeights;
     };
-    to[column] = quantize<Format, Format::kWeights>(dense, ceil_div(count, kGroup), take);
+    const Index groups = ceil_div(count, kGroup);
+    to[column] = scale_of<Format, Format::kWeights>(dense, groups);
+    const Word first = quantize<Format>(dense, groups, to[column], take);
+    if (Format::kWords > 1) reinterpret_cast<Word*>(to)[kPanelWidth + column] = first;
   }
 
   static TORCHPLAN_INLINE IntVec read_weights(const float* group, int vector) {
@@ -152,24 +159,36 @@ class Quantized {
     return (IntVec)((Shorts)((WrappingShorts)all << above) >> (16 - kWeightBits));
   }
 
-  // The sums start from minus what the bias of the weights will add.
-  static TORCHPLAN_INLINE void round_block(const float* from, Index groups, float* to) {
-    Sum biased[1] = {};
-    float* words = to + kHeader;
-    to[0] = quantize<Format, Format::kInputs>(from, groups, [&](IntVec group) {
-      if constexpr (Format::kBias != 0) Format::add(biased, {IntVec{} + Format::kBias}, group);
-      store(words, (Vec)group), words += kLanes;
-    });
-    const Sum first = -across_lanes(*biased, [](Sum a, Sum b) { return a + b; });
-    reinterpret_cast<Word*>(to)[1] = ((IntVec)first)[0];
+  // Calls body(floats, groups, the block's place) for each block of some pixels.
+  template <class Body>
+  static TORCHPLAN_INLINE void for_each_block(Pixels<const float> pixels, Index count,
+                                              Index channels, float* to, Body body) {
+    float padded[Format::kBlock];
+    for (; count > 0; --count, pixels.data += pixels.stride) {
+      const float* from = pixels.data;
+      Index left = channels;
+      for (; left >= Format::kBlock; left -= Format::kBlock, from += Format::kBlock)
+        body(from, kGroups, to), to += kHeader + kGroups * kLanes;
+      if (left % kGroup) copy_groups(from, 1, left, padded), from = padded;
+      const Index groups = ceil_div(left, kGroup);
+      if (groups) body(from, groups, to), to += kHeader + groups * kLanes;
+    }
   }
 
-  static void round_pixel(const float* from, Index channels, float* to) {
-    for (; channels >= Format::kBlock; channels -= Format::kBlock, from += Format::kBlock)
-      round_block(from, kGroups, to), to += kHeader + kGroups * kLanes;
-    float padded[Format::kBlock];
-    if (channels % kGroup) copy_groups(from, 1, channels, padded), from = padded;
-    if (channels) round_block(from, ceil_div(channels, kGroup), to);
+  // In two passes, whose chains of instructions are short enough to overlap.
+  static void round_some(Pixels<const float> pixels, Index count, Index channels, float* first) {
+    for_each_block(pixels, count, channels, first,
+                   [](const float* from, Index groups, float* to) __attribute__((always_inline)) {
+                     *to = scale_of<Format, Format::kInputs>(from, groups);
+                   });
+    for_each_block(pixels, count, channels, first,
+                   [](const float* from, Index groups, float* to) __attribute__((always_inline)) {
+                     float* words = to + kHeader;
+                     const auto take = [&](IntVec group) {
+                       store(words, (Vec)group), words += kLanes;
+                     };
+                     reinterpret_cast<Word*>(to)[1] = quantize<Format>(from, groups, *to, take);
+                   });
   }
 
   static void round_pixels(const ConvShape& s, const ConvOperands& operands, Range pixels,
@@ -191,8 +210,7 @@ class Quantized {
       } else {
         from = from_pixel<const float>({operands.input, operands.strides.input}, first);
       }
-      for (Index at = 0; at < count; ++at)
-        round_pixel(from.data + at * from.stride, channels, scratch.shared + (pixel + at) * each);
+      round_some(from, count, channels, scratch.shared + pixel * each);
     }
     if (pixels.end == rounded_pixels(s))
       __builtin_memset(scratch.shared + pixels.end * each, 0, each * sizeof(float));
@@ -205,33 +223,44 @@ class Quantized {
   // Adds one block to totals[Rows][kPanelWidth], and moves the pointers on to the next.
   template <int Rows>
   static TORCHPLAN_INLINE void add_block(const float* (&rows)[Rows], const float*& weights,
-                                         Index groups, float* totals, Pace& pace) {
+                                         Index groups, float* totals) {
     Sum sums[Rows][kTileVecs];
     TORCHPLAN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       TORCHPLAN_UNROLL
-      for (int v = 0; v < kTileVecs; ++v)
-        sums[r][v] = Format::kBias ? (Sum)splat_word(rows[r] + 1) : Sum{};
+      for (int v = 0; v < kTileVecs; ++v) {
+        sums[r][v] = Format::kBias || Format::kWords > 1 ? (Sum)splat_word(rows[r] + 1) : Sum{};
+        if (Format::kWords > 1) sums[r][v] += (Sum)load(weights + kPanelWidth + v * kLanes);
+      }
     }
     const float* scales = weights;
-    weights += kPanelWidth;
+    weights += kPanelHeader;
     Index at = kHeader;
-#pragma GCC unroll 1
-    do {
-      pace.advance();
+    const auto add_group = [&]() __attribute__((always_inline)) {
       TORCHPLAN_UNROLL
-      for (int step = 0; step < kLanes; ++step) {
-        IntVec columns[kTileVecs];
+      for (int step = 0; step < kLanes; step += Format::kWords) {
+        Columns columns[Format::kWords];
         TORCHPLAN_UNROLL
-        for (int v = 0; v < kTileVecs; ++v)
-          columns[v] = read_weights(weights, step * kTileVecs + v);
+        for (int v = 0; v < Format::kWords * kTileVecs; ++v)
+          columns[v / kTileVecs][v % kTileVecs] = read_weights(weights, step * kTileVecs + v);
         TORCHPLAN_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          Format::add(sums[r], columns, splat_word(rows[r] + at + step));
+          const float* words = rows[r] + at + step;
+          const IntVec inputs[] = {splat_word(words), splat_word(words + Format::kWords - 1)};
+          Format::add(sums[r], columns, inputs);
         }
       }
       weights += kGroupWeights, at += kLanes;
-    } while (--groups);
+    };
+    if constexpr (kGroups == 2) {  // which gains 4%. Unrolling more loses as much
+      add_group();
+      if (groups > 1) add_group();
+    } else {
+      groups = min(groups, kGroups);
+      asm("" : "+r"(groups));
+      do add_group();
+      while (--groups);
+    }
     TORCHPLAN_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec scale = splat(*rows[r]);
@@ -255,7 +284,7 @@ class Quantized {
       TORCHPLAN_UNROLL
       for (int r = 0; r < Rows; ++r) rows[r] = table[r * taps + tap];
       for (Index left = groups; left > 0; left -= kGroups)
-        add_block(rows, weights, min(left, kGroups), totals, pace);
+        pace.advance(), add_block(rows, weights, left, totals);
     }
     progress = pace;
   }
@@ -264,8 +293,8 @@ class Quantized {
   static void multiply_strip(const Strip& strip, Scratch scratch) {
     const ConvShape& s = strip.shape;
     const Index taps = taps_of(s), groups = groups_of(s), each = panel_floats(s);
-    const Index rounds = ceil_div(strip.rows.size(), kTileRows) * taps * groups;
-    const float** table = reinterpret_cast<const float**>(scratch.floats + kTileFloats);
+    const Index rounds = ceil_div(strip.rows.size(), kRows) * taps * blocks_of(s);
+    const float** table = reinterpret_cast<const float**>(scratch.floats + kTotals);
     if (*scratch.note != strip.rows.end)
       list_windows(s, strip.rows, {scratch.shared, pixel_floats(s)}, table);
     *scratch.note = strip.rows.end;
@@ -274,14 +303,18 @@ class Quantized {
       const Range outs = piece(strip.outs, panel - strip.panels.begin, kPanelWidth);
       const bool last = panel + 1 == Panels::count(s);
       Pace pace = {std::uintptr_t(weights + each * !last), ceil_div(4 * each, rounds) * !last};
-      for (Index row = strip.rows.begin, height; row < strip.rows.end; row += height) {
-        height = next_group(strip.rows.end - row, kTileRows);
-        with_constant<kTileRows>(height, [&](auto tile) __attribute__((always_inline)) {
-          strip.expect<tile.value>(row, outs.begin);
-          multiply_tile<tile.value>(table + (row - strip.rows.begin) * taps, taps, groups, weights,
-                                    scratch.floats, pace);
-        });
-        strip.finish_sums({row, row + height}, outs, scratch.floats);
+      for (Index index = 0; index * kFinishedRows < strip.rows.size(); ++index) {
+        const Range rows = piece(strip.rows, index, kFinishedRows);
+        for (Index row = rows.begin, height; row < rows.end; row += height) {
+          height = next_group(rows.end - row, kRows);
+          with_constant<kRows>(height, [&](auto tile) __attribute__((always_inline)) {
+            strip.expect<tile.value>(row, outs.begin);
+            multiply_tile<tile.value>(table + (row - strip.rows.begin) * taps, taps, groups,
+                                      weights, scratch.floats + (row - rows.begin) * kPanelWidth,
+                                      pace);
+          });
+        }
+        strip.finish_sums(rows, outs, scratch.floats);
       }
     }
   }
@@ -292,7 +325,8 @@ constexpr ConvKernel kQuantized = product_kernel<Kernel::method>(Kernel::packed_
 
 }  // namespace
 
-const ConvKernel kInt16 = kQuantized<Int16>, kInt16Vnni = kQuantized<Int16Vnni>;
+const ConvKernel kInt16 = kQuantized<std::conditional_t<kLanes == 8, Int16Crossed, Int16>>;
+const ConvKernel kInt16Vnni = kQuantized<Int16Vnni>;
 const ConvKernel kInt8 = kQuantized<Int8>, kInt8Vnni = kQuantized<Int8Vnni>;
 const ConvKernel kWeights8 = kQuantized<Weights<8>>, kWeights4 = kQuantized<Weights<4>>;
 const ConvKernel kBfloat16 = kQuantized<Bfloat16>;

@@ -26,15 +26,15 @@ TORCHPLAN_INLINE IntVec field(IntVec all, int index) {
 }
 
 // a0 b0 + a1 b1, for signed halves.
-TORCHPLAN_INLINE IntVec short_products(IntVec a, IntVec b) {
+TORCHPLAN_INLINE Bits short_products(IntVec a, IntVec b) {
 #if defined(TORCHPLAN_DOT_ASSEMBLY)
-  IntVec both;
+  Bits both;
   asm volatile("vpmaddwd %2, %1, %0" : "=v"(both) : "v"(a), "v"(b));
   return both;
 #elif defined(__SSE2__) && !defined(TORCHPLAN_WIDE)
-  return (IntVec)_mm_madd_epi16((__m128i)a, (__m128i)b);
+  return (Bits)_mm_madd_epi16((__m128i)a, (__m128i)b);
 #else
-  return field<16>(a, 0) * field<16>(b, 0) + field<16>(a, 1) * field<16>(b, 1);
+  return (Bits)(field<16>(a, 0) * field<16>(b, 0)) + (Bits)(field<16>(a, 1) * field<16>(b, 1));
 #endif
 }
 
@@ -69,7 +69,7 @@ TORCHPLAN_INLINE void add_now(Vector& sum, Vector term) {
 #endif
 
 // sum += short_products(a, b)
-TORCHPLAN_INLINE void add_short_products_vnni(IntVec& sum, IntVec a, IntVec b) {
+TORCHPLAN_INLINE void add_short_products_vnni(Bits& sum, IntVec a, IntVec b) {
 #if defined(TORCHPLAN_VNNI)
   asm(TORCHPLAN_VNNI("vpdpwssd") : "+v"(sum) : "v"(a), "v"(b));
 #else
@@ -78,11 +78,11 @@ TORCHPLAN_INLINE void add_short_products_vnni(IntVec& sum, IntVec a, IntVec b) {
 }
 
 // sum += u0 s0 + u1 s1 + u2 s2 + u3 s3, for unsigned and signed bytes.
-TORCHPLAN_INLINE void add_byte_products_vnni(IntVec& sum, IntVec u, IntVec s) {
+TORCHPLAN_INLINE void add_byte_products_vnni(Bits& sum, IntVec u, IntVec s) {
 #if defined(TORCHPLAN_VNNI)
   asm(TORCHPLAN_VNNI("vpdpbusd") : "+v"(sum) : "v"(u), "v"(s));
 #else
-  for (int at = 0; at < 4; ++at) sum += (field<8>(u, at) & 0xff) * field<8>(s, at);
+  for (int at = 0; at < 4; ++at) sum += (Bits)((field<8>(u, at) & 0xff) * field<8>(s, at));
 #endif
 }
 

@@ -7,6 +7,7 @@ import msgspec
 from torchplan.candidate import STOCK
 
 Status = Literal["ok", "unsupported", "barred", "failed", "wrong"]
+UNASKED = "lowers precision, which is for max_error to choose"
 
 
 class Conditions(msgspec.Struct, frozen=True, kw_only=True):

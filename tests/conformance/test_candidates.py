@@ -13,12 +13,13 @@ from support import Call, assert_close
 import torchplan
 from torchplan.attaching.attach import router_of
 from torchplan.candidate import belongs
-from torchplan.candidates import OPERATIONS
-from torchplan.native import extension
+from torchplan.candidates import NARROW, OPERATIONS
+from torchplan.native import extension, private
+from torchplan.rules import DEFAULT_TOLERANCE
 from torchplan.trees import tensors_in
 
-ONLY_ON_CUDA = ("cudnn", "aten.depthwise", "aten.efficient")
-ONLY_ON_CPU = ("onednn", "nnpack", "mkl")
+ONLY_ON_CUDA = ("cudnn", "aten.depthwise", "aten.efficient", "tf32")
+ONLY_ON_CPU = ("onednn", "nnpack", "mkl", "int8", "weights8")
 LISTED_TO_SAY_WHY_NOT = [("onednn", "gru"), ("onednn", "rnn")]
 TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.float16: 1e-2}
 FAULT = re.compile("is off by|raised |gave a result|wrote to")
@@ -35,6 +36,13 @@ def entries():
             isas = list(extension.kernel_sets) if candidate.native else [None]
             if candidate.family == "avx2":
                 isas = [isa for isa in isas if isa == "avx512"]
+            if needed := {"int8.vnni": "vnni", "bfloat16.gemm": "bfloat16"}.get(candidate.name):
+                isas = [it for it in isas if getattr(extension.kernel_sets[it], f"has_{needed}")]
+            if (
+                candidate.name.endswith("16.torch")
+                and not private.onednn_supports[candidate.family]()
+            ):
+                devices.remove("cpu")
             for direction in candidate.directions:
                 for device, isa in ((device, isa) for device in devices for isa in isas):
                     parts = (operation.name, candidate.name, direction, device, isa)
@@ -107,7 +115,8 @@ def test_candidate_keeps_its_promise(monkeypatch, op, name, direction, device, i
         assert any(key[0].direction == direction and belongs(key[2], name) for key in checks)
     wide = [each.cpu().double().contiguous() for each in tensors]
     expected_outputs, expected_gradients = results(call.function, wide, backward)
-    assert_close([each.cpu() for each in outputs], expected_outputs, TOLERANCES[dtype])
+    tolerance = DEFAULT_TOLERANCE[NARROW[name]] if name in NARROW else TOLERANCES[dtype]
+    assert_close([each.cpu() for each in outputs], expected_outputs, tolerance)
     if backward:
         joined = [
             torch.cat([g.cpu().flatten() for g in each]) for each in (gradients, expected_gradients)

@@ -24,9 +24,10 @@ struct AnyLinear {
     Filters filters = {weights.data(), ins, 1, 0, 0};
     if (coin()) filters.out_stride = 1, filters.in_stride = outs;
 
-    packed = Buffer(steps ? kernel.narrow_size(s) : kernel.packed_size(s));
-    if (steps) is_packed = kernel.pack_narrow(s, filters, packed.data(), any_threads());
-    if (!steps) kernel.pack(s, filters, packed.data(), any_threads());
+    const bool narrow = steps && kernel.narrow_size;
+    packed = Buffer(narrow ? kernel.narrow_size(s) : kernel.packed_size(s));
+    if (narrow) is_packed = kernel.pack_narrow(s, filters, packed.data(), any_threads());
+    if (!narrow) kernel.pack(s, filters, packed.data(), any_threads());
     stage = {&kernel, s, kernel.schedule(s, Blocking::kShared, 1), {}};
     stage.operands = {input.data(),    true,
                       nullptr,         packed.data(),

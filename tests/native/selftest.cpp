@@ -146,6 +146,22 @@ double direct_1x1(const KernelSet& set) {
   return conv_error(*set.direct, with_sizes(s), kWritesNchw | kGathers);
 }
 
+// The baseline set has portable code for the kernels whose instructions the others may lack.
+template <const ConvKernel* KernelSet::* Kernel, bool Extensions::* Needs = nullptr>
+double quantized(const KernelSet& given) {
+  const KernelSet* const* baseline = runnable_kernel_sets();
+  while (baseline[1]) ++baseline;
+  const KernelSet& set = !Needs || extensions_of(given).*Needs ? given : **baseline;
+  const Index ins = coin() ? any_channels() : one_of({64, 65, 128, 160, 300});
+  if (between(0, 2) == 0) {
+    const Index rows = one_of({1, 2, 3, 4, 5, 6, 7, 13, 37, 270});
+    return products_error(*(set.*Kernel), rows, ins, [] { return any_channels(); });
+  }
+  ConvShape s = any_shape(1, ins, any_channels());
+  if (coin()) s.filter = {1, 1}, s.padding = coin() ? Extent{0, 0} : s.padding;
+  return conv_error(*(set.*Kernel), with_sizes(s), kGathers);
+}
+
 // Groups that share a vector.
 double direct_narrow(const KernelSet& set) {
   const Index width = one_of({2, 4, 8, 16});
@@ -520,6 +536,13 @@ const Case kCases[] = {
     {"strassen", strassen, 1e-5},
     {"products", products, 1e-5},
     {"strassen products", strassen_products, 1e-5},
+    {"int16", quantized<&KernelSet::int16>, 1e-3},
+    {"int16 vnni", quantized<&KernelSet::int16_vnni, &Extensions::vnni>, 1e-3},
+    {"bfloat16", quantized<&KernelSet::bfloat16, &Extensions::bfloat16>, 2e-2},
+    {"int8", quantized<&KernelSet::int8>, 1e-1},
+    {"int8 vnni", quantized<&KernelSet::int8_vnni, &Extensions::vnni>, 1e-1},
+    {"weights8", quantized<&KernelSet::weights8>, 5e-2},
+    {"weights4", quantized<&KernelSet::weights4>, 4e-1},
     {"direct gradient", direct_gradient, 1e-5},
     {"depthwise gradient", depthwise_gradient, 1e-5},
     {"depthwise transposed", depthwise_transposed, 1e-5},

@@ -27,6 +27,7 @@ from torchplan.cli import options
 def explain(
     model_name: str,
     inputs: tuple[str, ...],
+    sources: tuple[str, ...],
     train: bool,
     threads: int | None,
     all_rows: bool,
@@ -40,8 +41,8 @@ def explain(
 ) -> None:
     """Show what runs in every layer, how long it takes, and why nothing else does."""
     if gpu_profile is not None:
-        if kernels or html:
-            option = "--kernels" if kernels else "--html"
+        if kernels or html or sources:
+            option = "--kernels" if kernels else "--html" if html else "--examples"
             raise torchplan.UsageError(f"{option} needs a run, and --gpu-profile makes none.")
         from torchplan.cli.preview import preview_text
 
@@ -50,10 +51,10 @@ def explain(
         return
     if autocast:
         raise torchplan.UsageError("--autocast goes with --gpu-profile.")
-    model, example = options.load(model_name, inputs, train, threads)
+    model, examples = options.load_all(model_name, inputs, sources, train, threads)
     if plan:
         torchplan.apply(model, plan)
-    report = torchplan.explain(model, example, kernels=kernels)
+    report = torchplan.explain(model, *examples, kernels=kernels)
     if layer is not None:
         report = report.layer(layer)
     if html:

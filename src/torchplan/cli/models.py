@@ -72,7 +72,8 @@ def _hugging_face(name: str) -> Loaded:
     return next(filter(None, named), transformers.AutoModel).from_pretrained(name), []
 
 
-def _from_code(source: str, name: str) -> Loaded:
+def made_by(source: str, name: str) -> Any:
+    """What a function in a module or a file gives, or else what has that name."""
     if source.lower().endswith(".py"):
         path = Path(source).expanduser()
         spec = importlib.util.spec_from_file_location(f"_model_{path.stem}", path)
@@ -92,7 +93,7 @@ def _from_code(source: str, name: str) -> Loaded:
         if not hasattr(found, part):
             raise UsageError(f"{source} has no {name!r}.{suggest(part, dir(found))}")
         found = getattr(found, part)
-    return (found() if callable(found) and not isinstance(found, nn.Module) else found), []
+    return found() if callable(found) and not isinstance(found, nn.Module) else found
 
 
 _SOURCES: dict[str, Callable[[str], Loaded]] = {
@@ -111,7 +112,7 @@ def load_model(text: str) -> tuple[nn.Module, list[Input]]:
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout may be JSON
             loader = _SOURCES.get(source.lower())
-            model, inputs = loader(name) if loader else _from_code(source, name)
+            model, inputs = loader(name) if loader else (made_by(source, name), [])
     except Error:
         raise
     except Exception as error:

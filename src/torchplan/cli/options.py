@@ -54,6 +54,13 @@ input_options: Callable[[Any], Any] = _all_of(
 model_options: Callable[[Any], Any] = _all_of(
     click.argument("model_name", metavar="MODEL"),
     input_options,
+    click.option(
+        "--examples",
+        "sources",
+        multiple=True,
+        metavar="FILE",
+        help="Real inputs, in place of --input: a .pt, .npy or .npz file, or file.py:factory.",
+    ),
     click.option("--all", "all_rows", is_flag=True, help="Show the cheapest rows too."),
     json_option,
     click.option(
@@ -83,6 +90,11 @@ tuning_options: Callable[[Any], Any] = _all_of(
         "--max-memory", metavar="SIZE", callback=_size, help="The most in all: 2GiB, say."
     ),
     click.option("--tolerance", type=float, help="The largest error, as a share of the output."),
+    click.option(
+        "--max-error",
+        type=float,
+        help="Narrow layers while the model's outputs stay this close, as a share of the largest.",
+    ),
     click.option("--flush-denormals", is_flag=True, default=None, help="Treat them as zero."),
     click.option("--budget", type=click.FloatRange(0), metavar="SECONDS", help="For tuning."),
     click.option(
@@ -117,3 +129,16 @@ def load(
     return model.train(train), make_example(
         model, parsed or usual_inputs
     ) if needs_example else None
+
+
+def load_all(
+    model_name: str, inputs: Sequence[str], sources: Sequence[str], train: bool, threads: int | None
+) -> tuple["nn.Module", list[Any]]:
+    """The model, with the examples in `sources` or else a random one."""
+    if inputs and sources:
+        raise UsageError("Give --examples for real inputs or --input for random ones, not both.")
+    model, example = load(model_name, inputs, train, threads, needs_example=not sources)
+
+    from torchplan.cli.examples import load_examples
+
+    return model, [it for text in sources for it in load_examples(text, model)] or [example]

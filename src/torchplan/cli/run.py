@@ -65,6 +65,8 @@ def run(
     wishes = Wishes(tune or not (explain or plan), explain, plan, output, tuning)
     if not wishes.tune and any(tuning[key] is not None for key in ("max_memory", "budget")):
         raise UsageError("--max-memory and --budget go with --tune.")
+    if not wishes.tune and tuning["max_error"] is not None:
+        raise UsageError("--max-error goes with --tune.")
     raise Handover(lambda: _start(script, is_module, arguments, wishes))
 
 

@@ -43,6 +43,7 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 def tune(
     model_name: str,
     inputs: tuple[str, ...],
+    sources: tuple[str, ...],
     train: bool,
     threads: int | None,
     all_rows: bool,
@@ -52,12 +53,12 @@ def tune(
     **tuning: Any,
 ) -> None:
     """Find the fastest candidate for every layer, and save the plan."""
-    model, example = options.load(model_name, inputs, train, threads)
+    model, examples = options.load_all(model_name, inputs, sources, train, threads)
     with _progress_bar() as progress:
-        plan = torchplan.tune(model, example, progress=progress, **tuning)
+        plan = torchplan.tune(model, *examples, progress=progress, **tuning)
     if output:
         plan.save(output)
-    report = torchplan.explain(model, example)
+    report = torchplan.explain(model, examples[0])
     if html:
         report.save_html(html)
     assert plan.outcome

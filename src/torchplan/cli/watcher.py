@@ -90,7 +90,9 @@ class Watcher:
 
     def _see_to(self, model: nn.Module, is_new: bool, args: Any, kwargs: dict[str, Any]) -> None:
         name, backward = type(model).__name__, None if torch.is_grad_enabled() else False
-        limited = any(self._tuning[key] is not None for key in ("max_memory", "budget"))
+        limited = any(
+            self._tuning[key] is not None for key in ("max_memory", "budget", "max_error")
+        )
         example: Any = args or dict(kwargs)
         if args and kwargs:
             args, kwargs = map_leaves(_detached, (args, kwargs))

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from torchplan import accuracy
 from torchplan.candidate import FUSED, STOCK, Candidate
-from torchplan.candidates import OPERATIONS, candidates_for, is_registered
+from torchplan.candidates import NARROW, OPERATIONS, candidates_for, is_registered
 from torchplan.explaining import nondeterminism
 from torchplan.explaining.kernels import kernels_under
+from torchplan.explaining.prospects import Prospects
 from torchplan.explaining.remarks import remarks
 from torchplan.native import extension, private
 from torchplan.operation import Operands
@@ -41,6 +42,7 @@ class Recorder(Observer):
 
     def __init__(self, kernels: bool) -> None:
         self.ledger: Ledger | None = None  # in the pass that counts memory
+        self.prospects: Prospects | None = None
         self._timings = Timings()
         self.rows: dict[tuple[Any, ...], Row] = {}
         self.step_backs: Counter[tuple[str, str]] = Counter()  # in the current pass
@@ -126,6 +128,15 @@ class Recorder(Observer):
             row.backend = candidate.backend(
                 msgspec.structs.replace(problem, layout="channels_last")
             )
+        if candidate.lowers_to:
+            row.precision = candidate.lowers_to
+            row.error_share = (
+                layer.plan.error_share if candidate.name == step.choice.narrow else None
+            )
+        elif problem.dtype == "float32" and not candidate.native:
+            row.precision = accuracy.float32_precision(OPERATIONS[problem.op].kind, problem.device)
+        if self.prospects and not terms.pin:
+            self.prospects.look_at(row, layer, step, bench)
         if not row.deterministic:
             call = f"{problem.op} {problem.direction} on {row.backend}"
             self.uncovered.add(Uncovered(layer.name, call, problem.device))
@@ -213,6 +224,7 @@ def _row(layer: Layer, problem: Problem, ran: str, backend: str, **more: Any) ->
         shape=problem.input,
         problem=problem.describe(),
         sizeless=problem.sizeless(),
+        precision=problem.dtype,
         ran=ran,
         backend=backend,
         **more,
@@ -259,6 +271,8 @@ def _trials(layer: Layer, step: Step, bench: Callable[[], Bench], timings: Timin
     raced = layer.races[problem].trials if problem in layer.races else []
     checked = {trial.name: trial for trial in [*layer.checked(problem), *raced]}
     terms = layer.terms(problem)
+    if step.choice.narrow or layer.settings.bound:
+        terms = terms._replace(narrow=frozenset(NARROW))
     trials = [terms.screen(candidate, problem) for candidate in rivals]
     for candidate, trial in zip(rivals, trials, strict=True):
         if known := checked.get(trial.name):

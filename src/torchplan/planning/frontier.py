@@ -5,6 +5,8 @@ seconds saved for each unit of squared error, whatever the budget.
 """
 
 import itertools
+import math
+import statistics
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -25,6 +27,7 @@ class Move(NamedTuple):
 
 _FULL = Option("", 0.0, 0.0)
 _LEAST_VARIANCE = 1e-30
+_FEWEST, _DEVIATIONS = 3, 3
 
 
 def _hull(layer: Hashable, options: Sequence[Option]) -> Iterator[Move]:
@@ -51,6 +54,19 @@ def after(moves: Sequence[Move], count: int) -> dict[Any, Option]:
 
 def variance_after(moves: Sequence[Move], count: int) -> float:
     return sum(it.variance for it in after(moves, count).values())
+
+
+def rare(errors: Sequence[float]) -> float:
+    """What an input in a hundred may reach, if errors are lognormal. Or 0, if these cannot tell.
+
+    One text can magnify BERT's errors twenty times as much as the next.
+    """
+    if len(errors) < _FEWEST or not all(0 < it < math.inf for it in errors):
+        return 0.0
+    logs = sorted(map(math.log, errors))
+    middle, upper = statistics.median(logs), logs[-(len(logs) // 2) :]
+    spread = statistics.fmean((it - middle) ** 2 for it in upper) ** 0.5  # small ones tell nothing
+    return math.exp(min(middle + _DEVIATIONS * spread, 700))
 
 
 def furthest(count: int, passes: Callable[[int], bool]) -> int:

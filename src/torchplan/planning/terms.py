@@ -12,7 +12,7 @@ from torchplan.choice import AUTO, EVERY_OP, LayerPlan, Pin, Settings
 from torchplan.errors import RuleError, summarize
 from torchplan.problem import Direction, Problem
 from torchplan.rules import DEFAULT_TOLERANCE, Rules, overlay
-from torchplan.timing import Trial
+from torchplan.timing import UNASKED, Trial
 from torchplan.units import format_size
 
 FUSING = ("conv2d", "conv_transpose2d", "linear")
@@ -134,7 +134,7 @@ class Terms(NamedTuple):
         usual, tolerance = DEFAULT_TOLERANCE[candidate.lowers_to], self.rules.tolerance
         if candidate.name not in self.narrow:
             if self.pin in (None, FUSED):
-                yield "lowers precision, which is for max_error to choose"
+                yield UNASKED
         elif tolerance is not None and tolerance < usual:
             yield f"can be off by {usual:.0e}, over the tolerance of {tolerance:.0e}"
         elif self.exact:
@@ -144,6 +144,7 @@ class Terms(NamedTuple):
         """The error for when none of `trials` is left."""
         answering = {each.name for each in candidates_for(problem, self.pin or "")}
         pinned = [trial for trial in trials if trial.name in answering]
+        pinned = [trial for trial in pinned if trial.name not in NARROW or self.lowers()]
         lines = [f"  {names}: {reasons}" for reasons, names in _by_reasons(pinned).items()]
         if self.pin is None:
             heading = f"The rules leave no candidate for {where}:"
@@ -192,6 +193,7 @@ def _by_reasons(trials: list[Trial]) -> dict[str, str]:
 
 def _loosening(trials: list[Trial], rules: Rules) -> str:
     limit = rules.max_workspace
+    trials = [trial for trial in trials if UNASKED not in trial.reasons]
     needs = [t.workspace or 0 for t in trials if t.status == "barred" and len(t.reasons) == 1]
     if limit is not None and (over := [need for need in needs if need > limit]):
         return (

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from importlib import resources
 
 from torchplan.candidate import STOCK
-from torchplan.report import table
+from torchplan.report import table, tradeoff
 from torchplan.report.rows import Findings, Row
 from torchplan.text import layer_label, printable
 from torchplan.units import format_seconds, format_size
@@ -38,6 +38,8 @@ def _story(row: Row) -> Iterator[str]:
         yield f"<tr{style}><td>{_text(trial.name)}</td><td>{_text(table.verdict(trial))}</td></tr>"
     facts = {
         "pinned to": row.pin,
+        "precision": row.precision,
+        "share of the error": row.error_share is not None and f"{row.error_share:.1%}",
         "note": row.note,
         "result": row.held and "stays channels_last",
         "kernels": ", ".join(row.kernels or ()),
@@ -136,6 +138,7 @@ def render(findings: Findings) -> str:
         '<meta name="viewport" content="width=device-width">'
         f"<title>torchplan: {_text(findings.model)}</title><style>{style}</style></head><body>\n"
         f'<h1>{_text(table.heading(findings))}</h1><p class="quiet">{_text(findings.machine)}</p>'
-        f"{notes}{_memory(findings)}{_devices(findings.rows)}{_layers(findings.rows)}"
+        f"{notes}{tradeoff.render(findings.bound)}{_memory(findings)}"
+        f"{_devices(findings.rows)}{_layers(findings.rows)}"
         f"<script>{script}</script></body></html>\n"
     )

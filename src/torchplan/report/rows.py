@@ -2,7 +2,7 @@
 
 import msgspec
 
-from torchplan.choice import Placement
+from torchplan.choice import ErrorBound, Placement
 from torchplan.problem import Problem
 from torchplan.timing import Trial
 
@@ -24,6 +24,8 @@ class Row(msgspec.Struct, kw_only=True):
     calls: int = 0  # in one pass over the examples
     seconds: float | None = None  # for one call
     share: float | None = None  # of the whole pass, for all its calls
+    precision: str = ""  # of its arithmetic: the problem's dtype, or a narrower format
+    error_share: float | None = None  # its layer's, of the squared error under max_error
     pin: str | None = None
     held: bool = False  # the result stayed channels_last
     fused: tuple[str, ...] = ()  # the calls after it that it did in the same pass, and in its time
@@ -95,3 +97,5 @@ class Findings(msgspec.Struct, kw_only=True):
     max_memory: int | None = None
     graphs: list[Graph] = []
     outside_kernels: float | None = None  # seconds of the pass that no layer or instruction took
+    bound: ErrorBound | None = None
+    prospects: list[tuple[float, float]] = []  # without one: a max_error, and its likely gain

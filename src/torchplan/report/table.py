@@ -8,7 +8,7 @@ from torchplan.candidate import STOCK
 from torchplan.grouping import Names, Traits
 from torchplan.report.rows import Findings, Row
 from torchplan.text import layer_label, printable, shorten
-from torchplan.timing import Trial
+from torchplan.timing import UNASKED, Trial
 from torchplan.units import format_seconds, format_size
 
 WIDTH = 80
@@ -46,9 +46,16 @@ def call_of(group: Group) -> str:
         grouping.counted((each.layer for each in group), sizes),
         f"{calls} calls" if calls > len(group) else "",
         f"pinned to {row.pin}" if row.pin else "",
+        _share_of_error(group),
         row.note,
     ]
     return ", ".join(filter(None, facts))
+
+
+def _share_of_error(group: Group) -> str:
+    shares = {row.layer: row.error_share for row in group if row.error_share is not None}
+    share = sum(shares.values())
+    return (f"{share:.0%}" if share >= 0.01 else "under 1%") + " of the error" if shares else ""
 
 
 def what_ran(row: Row) -> str:
@@ -118,6 +125,8 @@ def _story(group: Group) -> Iterator[str]:
     for trial in sorted(
         row.candidates, key=lambda t: (t.status != "ok", t.seconds or float("inf"))
     ):
+        if trial.reasons == [UNASKED]:
+            continue
         family = trial.name.partition(".")[0]
         kin = [t for t in row.candidates if t.name.partition(".")[0] == family]
         alike = len(kin) > 1 and trial.name != row.ran and len({*map(verdict, kin)}) == 1
@@ -197,7 +206,16 @@ def footnotes(findings: Findings) -> Iterator[str]:
             f"Random numbers are drawn on {device} ({functions}), in {names}. "
             "A seed gives other numbers there than on the CPU."
         )
+    yield from _precision(findings)
     yield from findings.notes
+
+
+def _precision(findings: Findings) -> Iterator[str]:
+    if findings.bound:
+        yield f"{findings.bound}."
+    if findings.prospects:
+        gains = (f"{gain:.1f}x at max_error={budget:g}" for budget, gain in findings.prospects)
+        yield f"Narrower arithmetic could gain up to {' and '.join(gains)}: see torchplan.tune."
 
 
 def _some(names: list[str]) -> str:

@@ -137,8 +137,10 @@ def _hear_verdict(
         return [], gap
     narrowing.note_winners()
     comparisons, losers, winners = [], set[Site](), set[Site]()
-    pairs = zip(rehearsal.examples, discovery.by_example, strict=True)
-    timed = [verdict.compare(rehearsal, *pair, racer.timings, deadline) for pair in pairs]
+    pairs = [*zip(rehearsal.examples, discovery.by_example, strict=True)]
+    timed = verdict.for_each_example(
+        discovery, lambda at: verdict.compare(rehearsal, *pairs[at], racer.timings, deadline)
+    )
     if not any(it is None or it.gains_by_graphs() for it in timed):
         verdict.set_capture(rehearsal, False)
         timed = [it and it._replace(planned=it.planned * (it.by_layer or 1)) for it in timed]

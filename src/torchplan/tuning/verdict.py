@@ -1,10 +1,11 @@
 """The whole model has the last word: on whether the answers are the same, and whether it gains."""
 
 import hashlib
+import math
 import statistics
 import time
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import msgspec
 
@@ -29,6 +30,7 @@ _LEAST_GAIN = 1.03
 _UNLIKE = 4  # times the allowance, which rounding in another order does not explain in float32
 _PAIRS = (3, 25)  # the fewest and the most
 _SECONDS = 0.6  # for the pairs of one example, after the fewest
+_ALL_SECONDS = 10.0  # for all examples
 _SHORT, _LONG, _PLAIN_GAIN = 0.05, 0.8, 1.4
 _BY_LAYER, _CLEAR_GAIN = 7, 1.15  # the most runs without graphs, and what settles it in two
 
@@ -131,8 +133,7 @@ def compare(
         "fused": any(layer.fuses() for layer in rehearsal.layers.values()),
     }
     key = key_of_model(description, max((p.device for _, p in usages), default="cpu"))
-    chosen = ((chosen_trial(site), use.calls) for site, use in usages.items())
-    in_layers = sum(count * (trial.seconds or 0.0) for trial, count in chosen if trial)
+    in_layers = _in_layers(usages)
     known = {} if timings.misses else timings.get(key)
     if {"stock", "rest"} <= known.keys() and known["rest"] + in_layers > 0:
         return Comparison(known["stock"], known["rest"] + in_layers, True, known.get("by_layer"))
@@ -142,6 +143,34 @@ def compare(
         seconds |= {"by_layer": comparison.by_layer} if comparison.by_layer else {}
         timings.put(key, seconds, timings.all_shared and not contention.was_high(), replace=True)
     return comparison
+
+
+def for_each_example(
+    discovery: Discovery, time_one: Callable[[int], Comparison | None]
+) -> list[Comparison | None]:
+    """Those that make the same calls share one. Once some have taken long, the others are scaled
+    from the closest, by the time in their layers."""
+    started, timed, found = time.perf_counter(), dict[Any, tuple[float, Any]](), []
+    for at, usages in enumerate(discovery.by_example):
+        calls, size = frozenset((site, it.calls) for site, it in usages.items()), _in_layers(usages)
+        known = [
+            (abs(math.log(size / own)), own, it)
+            for own, it in timed.values()
+            if it and own and size
+        ]
+        if calls not in timed and known[1:] and time.perf_counter() - started > _ALL_SECONDS:
+            _, own, it = min(known, key=lambda each: each[0])
+            found.append(it._replace(stock=it.stock * size / own, planned=it.planned * size / own))
+            continue
+        if calls not in timed:
+            timed[calls] = size, time_one(at)
+        found.append(timed[calls][1])
+    return found
+
+
+def _in_layers(usages: Usages) -> float:
+    chosen = ((chosen_trial(site), use.calls) for site, use in usages.items())
+    return sum(count * (trial.seconds or 0.0) for trial, count in chosen if trial)
 
 
 def time_against_stock(

@@ -10,6 +10,7 @@ from torch import nn
 from torchplan.attaching import placing, wiring
 from torchplan.errors import UsageError
 from torchplan.explaining.graphs import GraphRecorder
+from torchplan.explaining.prospects import Prospects
 from torchplan.explaining.recorder import Recorder
 from torchplan.machine import Machine
 from torchplan.native import extension, private
@@ -42,6 +43,7 @@ def explain(
     ):
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
         layers = rehearsal.layers
+        recorder.prospects = None if rehearsal.backward else Prospects()
         rehearsal.install(recorder)
         seconds = _time_passes(rehearsal, recorder)
         resident = rehearsal.resident_bytes() + sum(it.packed.nbytes() for it in layers.values())
@@ -69,6 +71,8 @@ def explain(
         graphs=[*recorder.graphs.values()],
         outside_kernels=recorder.outside_kernels,
         draws=sorted(recorder.draws) if placement else [],
+        bound=layers[""].settings.bound,
+        prospects=recorder.prospects.gains(seconds) if recorder.prospects else [],
     )
     return Report(findings)
 

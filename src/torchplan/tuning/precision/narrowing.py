@@ -67,7 +67,7 @@ class Narrowing:
         search = Search(rehearsal, discovery, seconds, self.deadline)
         try:
             search.run(self._metric, timings, progress)
-            times = self._time(full)
+            times = self._time(discovery, full)
         except NoGain as reason:
             plans.restore()
             found = {"curve": search.bound.curve, "reason": str(reason)}
@@ -80,14 +80,20 @@ class Narrowing:
             return times, gap_between(rehearsal.run_all(), discovery.expected)
         return times, Gap(search.bound.error, None)
 
-    def _time(self, full: list[Comparison]) -> list[Comparison]:
+    def _time(self, discovery: Discovery, full: list[Comparison]) -> list[Comparison]:
         """As ratios to stock, which hold when the machine's speed drifts."""
-        times = []
-        for example, before in zip(self._rehearsal.examples, full, strict=False):
-            now = verdict.time_against_stock(self._rehearsal, example, self.deadline, False)
-            if now is None:
-                return []
-            times.append(Comparison(before.stock, before.stock * now.planned / now.stock))
+
+        def time_one(at: int) -> Comparison | None:
+            example = self._rehearsal.examples[at]
+            return verdict.time_against_stock(self._rehearsal, example, self.deadline, False)
+
+        timed = verdict.for_each_example(discovery, time_one) if full else []
+        pairs = zip(full, timed, strict=True)
+        times = [
+            Comparison(it.stock, it.stock * now.planned / now.stock) for it, now in pairs if now
+        ]
+        if len(times) < len(full):
+            return []
         if full and sum(it.planned for it in times) >= sum(it.planned for it in full):
             raise NoGain("the layers that it could narrow do not make the whole model faster")
         return times

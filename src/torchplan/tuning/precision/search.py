@@ -5,6 +5,7 @@ import math
 import time
 import warnings
 from collections import defaultdict
+from typing import Any
 
 import msgspec
 
@@ -27,8 +28,9 @@ from torchplan.tuning.survey import Site
 # The share of max_error that the examples may use, since other inputs err more. With few of them,
 # the worst is further from the worst there is.
 _AIM, _AIM_WITH_FEW = 0.8, 0.5
+_UNSEEN = 2  # times max_error, for the rare input
 _SENSITIVITY_SECONDS, _SEARCH_SECONDS, _SEARCH_STEPS = 45.0, 30.0, 9
-_RETREATS, _RETREAT = 4, 0.7  # each to at most this share of the error
+_VERIFICATIONS, _RETREAT = 4, 0.8  # after each that fails, at most this share of the squared error
 _LEAST_GAIN = 1.03
 
 
@@ -48,7 +50,6 @@ class Search:
         assert bound
         self.bound = bound
         self._moves: list[Move] = []
-        self._errors: dict[int, float] = {}  # on the choosing examples, by the count of moves
 
     def run(self, metric: Metric | None, timings: Timings, progress: Progress) -> None:
         """Leaves the narrowed plan installed, or raises NoGain."""
@@ -71,9 +72,18 @@ class Search:
             raise NoGain("no narrower candidate is allowed and faster in any layer")
         progress(1, 3, "measuring errors")
         choosing, held_out = self._split()
-        count = self._choose(savings, choosing, aim)
+        self._probe, self._layers = Probe(savings), [layer for layer, _ in savings]
+        self._install_probe()
+        seconds = self._time_for(_SENSITIVITY_SECONDS)
+        options = sensitivity.options_for(rehearsal, self._probe, choosing, savings, seconds)
+        self._moves = frontier.moves_for(options)
+        count, errors = self._furthest(len(self._moves), choosing, aim)
+        curve = ((it, self._gain(at)) for at, it in sorted(errors.items()) if it < math.inf)
+        self.bound = msgspec.structs.replace(
+            self.bound, curve=tuple((*map(_round, it),) for it in curve)
+        )
         progress(2, 3, "verifying the error")
-        self._verify(count, choosing, held_out, aim)
+        self._verify(count, len(held_out), aim)
         for (layer, problem), trials in races.trials.items():  # for reports, and later pins
             known = {
                 it.name: it for it in trials if it.name in races.entrants[unit_of(layer, problem)]
@@ -109,19 +119,21 @@ class Search:
         choosing = [it for at, it in enumerate(examples) if at % 3 != 1][:affordable]
         return choosing, [it for it in examples if it not in choosing]
 
-    def _choose(
-        self, savings: dict[Site, dict[str, float]], examples: list[Example], aim: float
-    ) -> int:
-        rehearsal, measure, probe = self._rehearsal, self._measure, Probe(savings)
-        rehearsal.install(probe, capturing=rehearsal.capturing([it for it, _ in savings]))
-        seconds = self._time_for(_SENSITIVITY_SECONDS)
-        options = sensitivity.options_for(rehearsal, probe, examples, savings, seconds)
-        self._moves = frontier.moves_for(options)
+    def _install_probe(self) -> None:
+        self._settle({})
+        self._rehearsal.install(self._probe, capturing=self._rehearsal.capturing(self._layers))
+
+    def _furthest(
+        self, most: int, examples: list[Example], aim: float
+    ) -> tuple[int, dict[int, float]]:
+        """How many moves stay within the aim under the probe, and the error at each count tried."""
+        probe, measure, worst = self._probe, self._measure, dict[int, float]()
 
         def error_on(example: Example) -> float:
             probe.last_result = None
             return measure.error_on(example, lambda: probe.last_result)
 
+        probe.narrow = {}
         for example in (it for it in examples if not measure.answers[it].floats()):
             error_on(example)
             if probe.last_result is not None:
@@ -132,43 +144,45 @@ class Search:
                 return False
             chosen = frontier.after(self._moves, count)
             probe.narrow = {unit: it.candidate for unit, it in chosen.items()}
-            self._errors[count] = max(map(error_on, examples))
-            return self._errors[count] <= aim
+            errors = [*map(error_on, examples)]
+            worst[count] = max(errors)
+            return max(errors) <= aim and frontier.rare(errors) <= _UNSEEN * self.bound.max_error
 
-        return frontier.furthest(len(self._moves), passes)
+        return frontier.furthest(most, passes), worst
 
     def _gain(self, count: int) -> float:
         """By the layers' own times, which together may come to more than the whole's."""
         saved = sum(it.saving for it in frontier.after(self._moves, count).values())
         return self._seconds / max(self._seconds - saved, self._seconds / 8)
 
-    def _verify(
-        self, count: int, choosing: list[Example], held_out: list[Example], aim: float
-    ) -> None:
+    def _verify(self, count: int, held_out: int, aim: float) -> None:
         """In programs, as it will run. They add in another order, which moves each rounding."""
+        rehearsal, moves = self._rehearsal, self._moves
         limit = self.bound.max_error if held_out else (aim + self.bound.max_error) / 2
-        curve = [(it, self._gain(at)) for at, it in sorted(self._errors.items()) if it < math.inf]
-        self.bound = msgspec.structs.replace(self.bound, curve=_rounded(curve))
-        for _ in range(_RETREATS):
+        for attempt in range(_VERIFICATIONS):
             if self._gain(count) < _LEAST_GAIN:
                 break
-            self._settle(frontier.after(self._moves, count))
-            errors = {it: self._measure.error_on(it) for it in (*held_out, *choosing)}
-            if (worst := max(errors.values())) <= limit:
-                error = max(worst, self._errors.get(count, 0.0) * bool(self._measure.last_results))
-                self.bound = msgspec.structs.replace(
-                    self.bound,
-                    error=_round(error),
-                    gain=_round(self._gain(count)),
-                    held_out=len(held_out),
-                    weights=accuracy.digest_of(self._rehearsal.model),
-                )
+            self._settle(frontier.after(moves, count))
+            rehearsal.install()
+            errors = {it: self._measure.error_on(it) for it in rehearsal.examples}
+            worst = max(errors, key=errors.__getitem__)
+            rare = frontier.rare([*errors.values()]) / _UNSEEN
+            if max(errors[worst], rare) <= limit:
+                found: dict[str, Any] = {
+                    "error": _round(errors[worst]),
+                    "gain": _round(self._gain(count)),
+                }
+                found |= {"held_out": held_out, "weights": accuracy.digest_of(rehearsal.model)}
+                self.bound = msgspec.structs.replace(self.bound, **found)
                 return
-            share = min(_RETREAT, aim / worst) if aim and worst < math.inf else _RETREAT**2
-            most = share**2 * frontier.variance_after(self._moves, count)
-            count = max(
-                at for at in range(count) if frontier.variance_after(self._moves, at) <= most
+            share = _RETREAT ** (attempt + 1) * (
+                (limit / rare) ** 2 if errors[worst] <= limit else 1
             )
+            most = share * frontier.variance_after(moves, count)
+            count = max(at for at in range(count) if frontier.variance_after(moves, at) <= most)
+            if errors[worst] > limit:
+                self._install_probe()
+                count, _ = self._furthest(count, [worst], aim)
         self._time_for(0)
         raise NoGain("no plan that is faster stays within it")
 
@@ -186,12 +200,7 @@ class Search:
                 _round(shares[layer] / total) if module is not None and total else 0.0
             )
             layer.plan.weights = "" if module is None else accuracy.digest_of(module)
-        self._rehearsal.install()
 
 
 def _round(number: float) -> float:
     return float(f"{number:.3g}")
-
-
-def _rounded(points: list[tuple[float, float]]) -> tuple[tuple[float, float], ...]:
-    return tuple((_round(error), _round(gain)) for error, gain in points)
