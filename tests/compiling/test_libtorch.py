@@ -250,7 +250,7 @@ def test_a_damaged_plan_is_an_error(cpp, tmp_path):
     good = Path(saved(tune_regardless(conv().eval(), image()), tmp_path)).read_text()
     texts = [good[:end] for end in range(0, len(good), 37)]
     texts += ["[" * 10**5, "[]", good + "x", '{"a": 1, "a": 1}', '{"a": "\\u12"}', '{"a": 1e999}']
-    texts += [good.replace('"version": 1', '"version": 2'), good.replace("[8, 8, 3, 3]", '"big"')]
+    texts += [good.replace('"version": 1', '"version": 3'), good.replace("[8, 8, 3, 3]", '"big"')]
     paths = [str(tmp_path), str(tmp_path / "none")]
     for number, text in enumerate(texts):
         (tmp_path / f"{number}.json").write_text(text)

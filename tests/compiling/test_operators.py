@@ -10,6 +10,7 @@ from support import assert_close, image
 import torchplan
 from torchplan.candidates import OPERATIONS
 from torchplan.compiling import admission, schemas
+from torchplan.rules import DEFAULT_TOLERANCE
 
 CONV = {"op": "conv2d", "options": [[1, 1], [1, 1], [1, 1], 1]}
 WINDOWS = {"kernel": [2, 2], "stride": [2, 2], "padding": [0, 0], "dilation": [1, 1]}
@@ -101,7 +102,8 @@ def test_every_convolution_is_an_operator(candidate):
             schemas.forward(*operands, None, text)
         return
     results = (schemas.forward(*operands, None, text)[0], F.conv2d(*operands, padding=1))
-    assert_close(*[(it, torch.autograd.grad(it.square().sum(), operands)) for it in results])
+    pairs = [(it, torch.autograd.grad(it.square().sum(), operands)) for it in results]
+    assert_close(*pairs, DEFAULT_TOLERANCE[candidate.lowers_to or "float32"])
 
 
 def test_second_derivatives():

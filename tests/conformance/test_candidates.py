@@ -13,9 +13,8 @@ from support import Call, assert_close
 import torchplan
 from torchplan.attaching.attach import router_of
 from torchplan.candidate import belongs
-from torchplan.candidates import NARROW, OPERATIONS
+from torchplan.candidates import OPERATIONS
 from torchplan.native import extension, private
-from torchplan.rules import DEFAULT_TOLERANCE
 from torchplan.trees import tensors_in
 
 ONLY_ON_CUDA = ("cudnn", "aten.depthwise", "aten.efficient", "tf32")
@@ -25,10 +24,12 @@ TOLERANCES = {torch.float32: 1e-4, torch.float64: 1e-10, torch.float16: 1e-2}
 FAULT = re.compile("is off by|raised |gave a result|wrote to")
 
 
-def entries():
+def entries(narrow=False):
     for operation in OPERATIONS.values():
         for candidate in operation.candidates:
             if (candidate.name, operation.name) in LISTED_TO_SAY_WHY_NOT:
+                continue
+            if bool(candidate.lowers_to) != narrow:
                 continue
             devices = [] if any(map(candidate.answers_to, ONLY_ON_CUDA)) else ["cpu"]
             if not (candidate.native or any(map(candidate.answers_to, ONLY_ON_CPU))):
@@ -115,8 +116,7 @@ def test_candidate_keeps_its_promise(monkeypatch, op, name, direction, device, i
         assert any(key[0].direction == direction and belongs(key[2], name) for key in checks)
     wide = [each.cpu().double().contiguous() for each in tensors]
     expected_outputs, expected_gradients = results(call.function, wide, backward)
-    tolerance = DEFAULT_TOLERANCE[NARROW[name]] if name in NARROW else TOLERANCES[dtype]
-    assert_close([each.cpu() for each in outputs], expected_outputs, tolerance)
+    assert_close([each.cpu() for each in outputs], expected_outputs, TOLERANCES[dtype])
     if backward:
         joined = [
             torch.cat([g.cpu().flatten() for g in each]) for each in (gradients, expected_gradients)
@@ -127,4 +127,41 @@ def test_candidate_keeps_its_promise(monkeypatch, op, name, direction, device, i
             stock.dtype,
             meaningful_strides(stock),
         )
+    assert all(map(torch.equal, tensors, before))
+
+
+# One number's rounding, at most, as a share of the largest in its block.
+ROUNDING = {"int16": 1e-4, "tf32": 1e-3, "float16": 1e-3, "bfloat16": 4e-3}
+ROUNDING |= {"weights8": 4e-3, "int8": 1.2e-2, "weights4": 7e-2}
+
+
+@pytest.mark.parametrize(("op", "name", "direction", "device", "isa"), list(entries(narrow=True)))
+@settings(max_examples=12, phases=[Phase.generate])
+@given(data=st.data())
+def test_narrow_candidate_keeps_its_promise(monkeypatch, op, name, direction, device, isa, data):
+    """Errors follow the sizes of a sum's terms, since a few outputs may all have cancelled."""
+    if isa:
+        monkeypatch.setattr(extension, "kernels", extension.kernel_sets[isa])
+    torch.manual_seed(0)
+    call = data.draw(calls.BY_KIND["linear"](op) if op == "linear" else calls.conv(op, name))
+    styles = st.sampled_from(["contiguous", "channels_last", "strided"])
+    tensors = [placed(each.to(device, torch.float32), data.draw(styles)) for each in call.tensors]
+    before = [each.clone() for each in tensors]
+
+    model = Call(lambda _, *given: call.function(*given))
+    torchplan.pin(model, "*", name, op=op)
+    torchplan.require(model, "*", tolerance=1e6)
+    try:
+        (actual,), _ = results(model, tensors, False)
+    except torchplan.RuleError as error:
+        assume(FAULT.search(str(error)) or "only stock" in str(error))
+        raise
+
+    assert any(key[2] == name for key in router_of(model).layer._checks)
+    wide = [each.cpu().double() for each in tensors]
+    terms = call.function(*(each.square() for each in wide)).max().sqrt()
+    error = (actual.cpu() - call.function(*wide)).abs().max()
+    assert error <= 8 * ROUNDING[name.partition(".")[0]] * terms
+    (stock,), _ = results(call.function, tensors, False)
+    assert (actual.dtype, meaningful_strides(actual)) == (stock.dtype, meaningful_strides(stock))
     assert all(map(torch.equal, tensors, before))

@@ -186,7 +186,7 @@ def test_a_far_larger_image_goes_to_a_successor(
     path.write_text(re.sub(r'"candidate": "[^"]*"', f'"candidate": "{winner}"', path.read_text()))
     torchplan.apply(model, path)
     torchplan.require(model, "*", exclude=exclude)
-    monkeypatch.setattr(bench.Bench, "time", None)
+    monkeypatch.setattr("torchplan.planning.race.race", None)
     assert ran(model, image(channels, 6, 1)) == {("", "forward"): winner}
     assert ran(model, image(channels, 96, 1)) == {("", "forward"): successor}
 

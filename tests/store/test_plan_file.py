@@ -101,7 +101,7 @@ def replacing(old, new):
         (lambda text: "[" * 30 + "]" * 30, "nested deeper than the limit of 16"),
         (lambda text: text + " " * plan_file.MOST_BYTES, "larger than the limit of 32.0 MiB"),
         (replacing('  "format"', '<<<<<<< HEAD\n  "format"'), "line 3.*merge conflict"),
-        (replacing('"version": 1', '"version": 2'), "format version 2.*Upgrade"),
+        (replacing('"version": 1', '"version": 3'), "format version 3.*Upgrade"),
         (replacing('"version": 1', '"version": 1, "version": 1'), "'version' appears twice"),
         (replacing('"device": "cpu"', '"device": "cpu:0"'), "'cpu:0' is not a kind of device"),
         (replacing('"float32"', '"float"'), "dtype: 'float' is none of float16, "),

@@ -142,7 +142,7 @@ def _key(router: Router, operation: Operation[Any], operands: Operands, options:
 
 def named_for_cpp(call: Call, candidate: Candidate[Any], problem: Any) -> Call | None:
     """The call with its candidate in it, if C++ has that."""
-    if is_registered(candidate) or getattr(problem, "indices", False):
+    if is_registered(candidate) or candidate.lowers_to or getattr(problem, "indices", False):
         return None
     name = original_name(candidate.name)  # a package may meet any processor
     call = call.but(candidate=name, changing=problem.changing_weights)

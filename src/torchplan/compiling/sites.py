@@ -110,7 +110,7 @@ class Site:
     ) -> Candidate[Any]:
         reasons: list[str] = []
         for candidate in candidates_for(problem, call.candidate):
-            trial = Terms().screen(candidate, problem)
+            trial = Terms(narrow=frozenset([candidate.name])).screen(candidate, problem)
             if trial.status == "ok":
                 return candidate
             reasons += trial.reasons

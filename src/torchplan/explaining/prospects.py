@@ -1,5 +1,6 @@
 """What max_error would be likely to gain, from a few runs of the narrow kernels on each layer."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -10,6 +11,7 @@ from torchplan.planning.terms import Terms
 from torchplan.report.rows import Row
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Step
+from torchplan.timing import Trial
 
 # Those that a whole model can usually afford at each budget.
 _FINE = ("int16", "tf32", "float16")
@@ -19,7 +21,9 @@ _LEAST_GAIN = 1.1
 
 
 def _seconds(bench: Bench, candidate: Candidate[Any]) -> float:
-    bench.run(candidate)
+    bench.check(candidate, trial := Trial(candidate.name))
+    if trial.status != "ok":
+        return math.inf
     first = bench.time(candidate)
     return first if first > _LONG else min(first, bench.time(candidate))
 
@@ -38,15 +42,17 @@ class Prospects:
         self._rows: list[tuple[Row, dict[str, float]]] = []
 
     def look_at(self, row: Row, layer: Layer, step: Step, bench: Callable[[], Bench]) -> None:
-        terms, settings = layer.terms(step.problem), layer.settings
-        if settings.bound or layer.limits_memory() or step.problem.changing_weights:
+        terms = layer.terms(step.problem)
+        if layer.settings.bound or layer.limits_memory() or step.problem.changing_weights:
             return
         if step.candidate.lowers_to or not (rivals := _rivals(terms, step)):
             return
         key = (step.problem, step.conditions, step.candidate.name, *rivals)
         if key not in self._ratios:
             now = _seconds(bench(), step.candidate)
-            ratios = sorted((_seconds(bench(), it) / now, it.lowers_to) for it in rivals if now)
+            ratios = sorted(
+                (_seconds(bench(), it) / now, it.lowers_to) for it in rivals if 0 < now < math.inf
+            )
             self._ratios[key] = {name: ratio for ratio, name in reversed(ratios)}
         self._rows.append((row, self._ratios[key]))
 
