@@ -114,13 +114,13 @@ def records_gradients() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-_forward_gradients = find("_C._is_fwd_grad_enabled", _assume(True))
+forward_gradients = find("_C._is_fwd_grad_enabled", _assume(True))
 
 
 def infers() -> bool:
     """Whether gradients are off, and not just inside an autograd Function, such as a checkpoint."""
     return torch.is_inference_mode_enabled() or (
-        not torch.is_grad_enabled() and _forward_gradients()
+        not torch.is_grad_enabled() and forward_gradients()
     )
 
 

@@ -62,7 +62,8 @@ class Segment:
     def __call__(self, *arguments: Any) -> Any:
         with private.without_subclasses():
             given = (*map(describe, arguments[: self._inputs]),)
-        switches = (private.choice_switches(), _may_attend(), private.infers())
+        infers = private.forward_gradients() or torch.is_inference_mode_enabled()
+        switches = (private.choice_switches(), _may_attend(), infers)
         signature = (given, get_num_threads(), switches)
         runner = self._runners.get(signature)
         if runner is None:
