@@ -10,6 +10,7 @@ import torchplan
 # A part may import from itself and from the lines below its own.
 ORDER = """
     cli __main__ cmake
+    selftest
     verbs
     explaining
     tuning

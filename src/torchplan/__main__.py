@@ -1,3 +1,4 @@
 from torchplan.cli import main
 
-main()
+if __name__ == "__main__":  # and not in a process that multiprocessing starts
+    main()

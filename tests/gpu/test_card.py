@@ -16,6 +16,7 @@ from torch import nn
 import torchplan
 from torchplan.candidates import OPERATIONS
 from torchplan.native.cudnn import gpu, profiles
+from torchplan.selftest.checks import CHECKS, Skip
 
 pytestmark = pytest.mark.gpu
 
@@ -30,46 +31,9 @@ def exact_and_tidy(monkeypatch):
     torch.cuda.empty_cache()
 
 
-def cnn():
-    return nn.Sequential(
-        nn.Conv2d(16, 32, 3, padding=1), nn.Tanh(), nn.ConvTranspose2d(32, 8, 2, 2)
-    )
-
-
 class Recurrent(nn.LSTM):
     def forward(self, x):
         return super().forward(x)[0]
-
-
-MODELS = {
-    "engines": (cnn, (4, 16, 20, 20), "cudnn"),
-    "lstm": (lambda: Recurrent(16, 32, 2), (10, 4, 16), "cudnn.standard"),
-}
-
-
-def pinned(name, device="cuda"):
-    """A model, a float64 copy of it on the CPU, and an input."""
-    make, shape, candidate = MODELS[name]
-    model = make()
-    wide = copy.deepcopy(model).double()
-    torchplan.pin(model.to(device), "*", candidate)
-    return model, wide, torch.randn(shape, device=device)
-
-
-def step(model, x):
-    y = model(x)
-    return [y.detach(), *torch.autograd.grad(y.square().sum(), list(model.parameters()))]
-
-
-def assert_right(results, wide, x):
-    assert_close([each.cpu() for each in results], step(wide, x.cpu().double()))
-
-
-def keep_busy():
-    """Queues enough on the current stream that a launch on another would overtake it."""
-    square = torch.zeros(4096, 4096, device="cuda")
-    for _ in range(30):
-        square = square @ square
 
 
 @contextlib.contextmanager
@@ -81,44 +45,16 @@ def peak():
     found.append(torch.cuda.max_memory_allocated() - before)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_work_is_queued_on_the_current_stream(name):
-    model, wide, x = pinned(name)
-    step(model, x)  # the first use is checked, which waits for the device
-    late, side = torch.zeros_like(x), torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(side):
-        keep_busy()
-        results = step(model, late.copy_(x))
-    side.synchronize()
-    assert_right(results, wide, x)
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_a_captured_step_replays_on_new_input_even_after_a_reset(name):
-    model, wide, x = pinned(name)
-    side, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    side.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(side):
-        for _ in range(3):
-            step(model, x)
-    torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph):
-        results = step(model, x)
-    for _ in range(2):
-        x.normal_()
-        graph.replay()
-        assert_right(results, wide, x)
-        torchplan.reset(model)
-
-
-@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two CUDA devices")
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_on_another_gpu_than_the_current_one(name):
-    model, wide, x = pinned(name, "cuda:1")
-    with torch.cuda.device(0):
-        assert_right(step(model, x), wide, x)
-        assert torch.cuda.current_device() == 0
+@pytest.mark.parametrize("name", CHECKS)
+def test_a_check_of_the_self_test(name):
+    reasons = []
+    for _, check in (parts := [*CHECKS[name]("cuda:0")]):
+        try:
+            check()
+        except Skip as reason:
+            reasons.append(str(reason))
+    if len(reasons) == len(parts):
+        pytest.skip(reasons[0])
 
 
 def operands_of(problem):

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 import torchplan
-from torchplan.cli import backends, cache, explain, export, plans, run, tune
+from torchplan.cli import backends, cache, explain, export, plans, run, selftest, tune
 from torchplan.text import printable
 
 _COMMANDS = (
@@ -20,6 +20,7 @@ _COMMANDS = (
     export.export,
     backends.backends,
     cache.cache,
+    selftest.selftest,
 )
 
 

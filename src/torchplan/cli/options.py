@@ -38,6 +38,12 @@ def _writable(context: click.Context, option: click.Parameter, path: Path | None
     return path
 
 
+def output_option(purpose: str, default: str | None = None) -> Callable[[Any], Any]:
+    kind = click.Path(dir_okay=False, path_type=Path)
+    shown = {"default": default, "show_default": True} if default else {}
+    return click.option("--output", "-o", type=kind, callback=_writable, help=purpose, **shown)  # type: ignore[arg-type]
+
+
 input_options: Callable[[Any], Any] = _all_of(
     click.option(
         "--input",
@@ -73,13 +79,7 @@ model_options: Callable[[Any], Any] = _all_of(
 
 # Apart from `output`, these are keywords of torchplan.tune.
 tuning_options: Callable[[Any], Any] = _all_of(
-    click.option(
-        "--output",
-        "-o",
-        type=click.Path(dir_okay=False, path_type=Path),
-        callback=_writable,
-        help="Save the plan in this file.",
-    ),
+    output_option("Save the plan in this file."),
     click.option(
         "--deterministic", is_flag=True, default=None, help="Bar candidates that are not."
     ),

@@ -1,0 +1,1 @@
+"""torchplan selftest: this machine's kernels and devices, checked from the wheel alone."""
