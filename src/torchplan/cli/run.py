@@ -24,6 +24,7 @@ class Wishes(NamedTuple):
     explain: bool
     plan: Path | None
     output: Path | None
+    device: str | None
     tuning: dict[str, Any]  # keywords for torchplan.tune
 
 
@@ -36,10 +37,17 @@ class Handover(BaseException):
 
 @click.command(context_settings={"allow_interspersed_args": False})
 @click.option(
-    "--tune", is_flag=True, help="Tune each model at its first call. This is the default."
+    "--tune",
+    is_flag=True,
+    help="Tune each model at its first call. With no other wish, the default.",
 )
 @click.option("--explain", is_flag=True, help="Print a report on each model, on stderr.")
 @click.option("--plan", type=click.Path(path_type=Path), help="Apply this plan where it fits.")
+@click.option(
+    "--device",
+    metavar="NAME",
+    help="Move each model of a script for the CPU to this device, or with 'auto' to the best.",
+)
 @options.tuning_options
 @click.option("-m", "is_module", is_flag=True, help="SCRIPT is a module, as with python -m.")
 @click.argument("script")
@@ -49,12 +57,13 @@ def run(
     explain: bool,
     plan: Path | None,
     output: Path | None,
+    device: str | None,
     is_module: bool,
     script: str,
     arguments: tuple[str, ...],
     **tuning: Any,
 ) -> None:
-    """Run an unmodified script, and tune, explain or apply a plan to the models that it calls."""
+    """Run an unmodified script, and tune, explain, move or plan the models that it calls."""
     if not (is_module or os.path.exists(script)):
         raise UsageError(f"There is no script {script!r}. For a module, put -m before its name.")
     if plan:  # in another process, as this one must not import torch before the script does
@@ -62,7 +71,7 @@ def run(
         if status := subprocess.run(command, stdin=DEVNULL, stdout=DEVNULL).returncode:
             raise SystemExit(status)
     plan, output = (path and path.expanduser().absolute() for path in (plan, output))
-    wishes = Wishes(tune or not (explain or plan), explain, plan, output, tuning)
+    wishes = Wishes(tune or not (explain or plan or device), explain, plan, output, device, tuning)
     if not wishes.tune and any(tuning[key] is not None for key in ("max_memory", "budget")):
         raise UsageError("--max-memory and --budget go with --tune.")
     if not wishes.tune and tuning["max_error"] is not None:

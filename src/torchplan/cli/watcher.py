@@ -5,6 +5,7 @@ import inspect
 import io
 import itertools
 import os
+import sys
 import threading
 import weakref
 from pathlib import Path
@@ -16,7 +17,10 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching import wiring
+from torchplan.cli.soft_placement import soften
 from torchplan.native import private
+from torchplan.placement import devices
+from torchplan.placement.landing import outside_landings
 from torchplan.plan import Plan
 from torchplan.runtime import gate
 from torchplan.text import printable
@@ -45,9 +49,11 @@ class Watcher:
         explain: bool,
         plan: Path | None,
         output: Path | None,
+        device: str | None,
         tuning: dict[str, Any],
     ) -> None:
         self._tune, self._explain, self._output, self._tuning = tune, explain, output, tuning
+        self._device = device
         numbered = (_numbered(plan, number) for number in itertools.count(1)) if plan else iter(())
         self._plans = [Plan.load(path) for path in itertools.takewhile(Path.is_file, numbered)]
         self._misfit: str | None = "The script called no model." if plan else None
@@ -70,12 +76,38 @@ class Watcher:
             modes = self._modes.setdefault(model, set())
             is_new, known = not modes, mode in modes
             modes.add(mode)
+            if is_new and self._device and model is module:
+                self._move(model)
             if known or not _is_model(model):
                 return
             try:
-                self._see_to(model, is_new, args, kwargs)
+                outside_landings(self._see_to, model, is_new, args, kwargs)
             except torchplan.Error as error:  # if it is the script's fault, its own call will say
                 _say(f"{type(model).__name__} is left as it was. {error}")
+
+    def _move(self, model: nn.Module) -> None:
+        """What is on a device already stays there."""
+        if {it.device.type for it in model.parameters()} != {"cpu"} or private.is_compiled(model):
+            return
+        assert self._device
+        try:
+            device = (
+                devices.best_device() if self._device == "auto" else devices.resolve(self._device)
+            )
+        except torchplan.UsageError as error:
+            _say(str(error))
+            sys.exit(2)
+        name, self._found = type(model).__name__, True
+        if device.type == "cpu":
+            _say(f"{name} stays on the CPU.")
+            return
+        try:
+            outside_landings(torchplan.place, model, device)
+        except torchplan.Error as error:
+            _say(f"{name} stays on the CPU. {error}")
+        else:
+            soften()
+            _say(f"{name} runs on {device}.")
 
     def _is_dry_run(self, model: nn.Module) -> bool:
         """Constructors call a model, or its parts, to find out sizes or to warm it up."""

@@ -161,7 +161,7 @@ _ADAPTERS: dict[Any, Callable[[Any, Any, dict[str, Any]], Any]] = {
 def outside_landings(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with other people's modes still on, and this kind off."""
     modes = [private.function_mode_at(at) for at in range(private.function_modes())]
-    others = [mode for mode in modes if type(mode) is not Landing]
+    others = [mode for mode in modes if not isinstance(mode, Landing)]
     if len(others) == len(modes):
         return function(*args)
     try:

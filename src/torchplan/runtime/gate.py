@@ -43,7 +43,7 @@ def tolerating(mode: Any) -> Iterator[None]:
 
 
 def _is_about_devices(mode: object) -> bool:
-    return type(mode) is Landing or only_sets_device(mode)
+    return isinstance(mode, Landing) or only_sets_device(mode)
 
 
 def closed() -> str:
