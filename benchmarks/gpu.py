@@ -1,11 +1,14 @@
-"""Training steps and reported cases on a GPU: cudnn.benchmark off and on, tuned, and replayed.
+"""Models and reported cases on a GPU: cudnn.benchmark off and on, tuned, and in a second run.
 
 Then the recurrent benchmark and the probes. Whatever has not run when time is up is shown as "-".
+With GPU_DRY_RUN=1, tiny sizes run on the CPU, to try the benchmark itself.
 """
 
 import contextlib
+import functools
 import gc
 import json
+import statistics
 import sys
 import tempfile
 import time
@@ -19,74 +22,77 @@ import gpu_probes
 import harness
 import torch
 from gpu_cases import CASES
-from gpu_harness import milliseconds
+from gpu_harness import DEVICE, DRY_RUN, milliseconds
+from gpu_workloads import MODELS, WORKLOADS
 from torch import Tensor, nn
 
 import torchplan
-from torchplan.cli.models import load_model
 from torchplan.errors import summarize
 from torchplan.native.cudnn import engines, library
 from torchplan.units import format_size
 
-MODELS = {"resnet50": ("torchvision:resnet50", 64, 224), "unet": ("example:unet", 16, 256)}
-SECONDS = 420  # for everything
-LSTM_SECONDS, PROBE_SECONDS = 60, 35
+MODEL_SECONDS, CASE_SECONDS, LSTM_SECONDS, PROBE_SECONDS = 410, 80, 30, 20
+TUNING_SECONDS = 12  # for one workload
 _SPARE = 256 << 20
 
 Call = Callable[[nn.Module], Tensor]
 Results = dict[str, dict[str, Any]]  # by mode
 
 
-def _workload(name: str) -> tuple[nn.Module, Call, Callable[[], None]]:
-    """The model, its forward call, and a whole step."""
+def _workload(name: str) -> tuple[nn.Module, list[Call], Callable[[], None]]:
+    """The model, its examples, and a step on each of its shapes. Tuning sees two of those."""
     torch.manual_seed(0)
     if name in CASES:
-        model, x = CASES[name].build("cuda")
+        (model, x), precision, optimizer = CASES[name].build(DEVICE), None, None
+        inputs = [x]
     else:
-        source, batch, side = MODELS[name]
-        model = load_model(source)[0].to("cuda").train()
-        x = torch.randn(batch, 3, side, side, device="cuda")
-    optimizer = torch.optim.SGD(model.parameters(), lr=1e-4) if name in MODELS else None
+        work = WORKLOADS[name]
+        model, precision = MODELS[work.model].make(), MODELS[work.model].autocast
+        model = model.to(DEVICE).train(work.training)
+        inputs = [torch.randn(shape, device=DEVICE) for shape in work.shapes(DRY_RUN)]
+        optimizer = torch.optim.SGD(model.parameters(), lr=1e-4)
 
-    def forward(module: nn.Module) -> Tensor:
-        with torch.autocast("cuda", torch.bfloat16, enabled=name in MODELS):
+    def forward(x: Tensor, module: nn.Module) -> Tensor:
+        with torch.autocast(DEVICE, precision, enabled=bool(precision) and not DRY_RUN):
             return module(x)
 
     def step() -> None:
-        with torch.set_grad_enabled(model.training):
-            y = forward(model)
-        if model.training:
-            model.zero_grad()
-            x.grad = None
-            y.backward(y.detach() / y.numel() if optimizer else y.detach())
-        if optimizer:
-            optimizer.step()
+        for x in inputs:
+            with torch.set_grad_enabled(model.training):
+                y = forward(x, model)
+            if model.training:
+                model.zero_grad()
+                x.grad = None
+                y.backward(y.detach() / y.numel() if optimizer else y.detach())
+                if optimizer:
+                    optimizer.step()
 
-    return model, forward, step
+    return model, [functools.partial(forward, x) for x in inputs[:2]], step
 
 
 def _measure(name: str, mode: str, folder: Path) -> dict[str, Any]:
-    model, forward, step = _workload(name)
+    model, examples, step = _workload(name)
     figures: dict[str, Any] = {}
     plan, listings = folder / f"{name}.json", engines.configs.cache_info().misses
-    torch.cuda.reset_peak_memory_stats()
+    gpu_harness.take_peak()
     if mode == "tuned":
         limit = json.loads((folder / "limits.json").read_text()).get(name)
-        rules = {"max_memory": limit} if limit else {}
+        rules = {"max_memory": limit, "budget": TUNING_SECONDS / (4 if DRY_RUN else 1)}
         if name in CASES and CASES[name].fault == "determinism":
             rules["deterministic"] = True
-        tune = lambda: torchplan.tune(model, forward, **rules).save(plan)  # noqa: E731
+        tune = lambda: torchplan.tune(model, *examples, **rules).save(plan)  # noqa: E731
         figures |= {"tuning": gpu_harness.seconds_of(tune), "limit": limit}
     elif mode == "replayed":
         torchplan.apply(model, plan)
     figures["first"] = gpu_harness.seconds_of(step)
     figures["searched"] = engines.configs.cache_info().misses > listings
-    figures["step"] = gpu_harness.steady_seconds(step)
-    return figures | {"peak": torch.cuda.max_memory_allocated()}
+    if mode != "tuned":
+        figures["step"] = gpu_harness.steady_seconds(step)
+    return figures | {"peak": gpu_harness.take_peak()}
 
 
 def work(mode: str, folder: str, *names: str) -> None:
-    """PyTorch's cache is keyed by shape, so one workload's choices do not settle another's."""
+    """PyTorch's cache is keyed by shape. So a later workload of a model gets some engines free."""
     torch.backends.cudnn.benchmark = mode == "on"
     for name in names:
         repeatable = name in CASES and CASES[name].fault == "determinism"
@@ -101,22 +107,23 @@ def work(mode: str, folder: str, *names: str) -> None:
 
 def _limit(name: str, off: dict[str, Any]) -> int | None:
     """A quarter more than an untuned step takes, or for a wasteful case a few times its tensors."""
-    if name in MODELS and "peak" in off:
-        return off["peak"] * 5 // 4
+    if name in WORKLOADS and off.get("peak"):
+        return off["peak"] * 5 // 4 + _SPARE
     if name in CASES and CASES[name].fault == "memory":
         _, x = CASES[name].build("meta")
         return 4 * x.nbytes + _SPARE
     return None
 
 
-def _compare(names: list[str], deadline: float) -> dict[str, Results]:
+def _compare(names: list[str], seconds: float) -> dict[str, Results]:
     found: dict[str, Results] = {name: {} for name in names}
+    deadline = time.monotonic() + seconds
     with tempfile.TemporaryDirectory() as folder:
         # The share of the time that is left which each mode may take.
-        for mode, share in (("off", 0.25), ("on", 0.35), ("tuned", 0.8), ("replayed", 1.0)):
-            seconds = share * (deadline - time.monotonic())
+        for mode, share in (("off", 0.15), ("on", 0.25), ("tuned", 0.82), ("replayed", 1.0)):
+            left = share * (deadline - time.monotonic())
             reports = gpu_harness.in_fresh_process(
-                __file__, [mode, folder, *names], seconds, TORCHPLAN_CACHE=folder
+                __file__, [mode, folder, *names], left, TORCHPLAN_CACHE=folder
             )
             for name in names:
                 found[name][mode] = reports.get(name, {})
@@ -134,31 +141,32 @@ def _ratio(results: Results, mode: str) -> float | None:
 def _targets(name: str, results: Results) -> dict[str, bool | None]:
     """None where there is no figure to judge by."""
     over_off, over_on, tuned = _ratio(results, "off"), _ratio(results, "on"), results["tuned"]
-    searched = results["replayed"].get("searched")
-    targets = {
-        "as fast as benchmark": over_on and over_on >= 1,
-        "no search": None if searched is None else not searched,
-    }
+    targets = {"as fast as benchmark": over_on and over_on >= 1}
+    if name not in WORKLOADS or not WORKLOADS[name].varying:  # a new size may have to list engines
+        searched = results["replayed"].get("searched")
+        targets["no search"] = None if searched is None else not searched
     if name in CASES and CASES[name].fault == "speed":
         targets["5x"] = over_off and over_off >= 5
     if tuned.get("limit"):
-        targets["memory"] = tuned["peak"] <= tuned["limit"]
+        targets["memory"] = max(tuned["peak"], results["replayed"].get("peak", 0)) <= tuned["limit"]
     return targets
 
 
 def _print(found: dict[str, Results]) -> None:
-    print("\nMilliseconds for a step. Gains are the replayed plan's.\n")
-    harness.print_header(["workload", "off", "on", "tuned", "replayed", "over off", "over on"])
+    modes = ("off", "on", "replayed")
+    print("\nMilliseconds for a step on each shape. Gains are the replayed plan's.\n")
+    harness.print_header(["workload", *modes, "over off", "over on"])
     for name, results in found.items():
-        times = [milliseconds(each.get("step")) for each in results.values()]
-        gains = [f"{gain:.2f}x" if (gain := _ratio(results, it)) else "-" for it in ("off", "on")]
+        times = [milliseconds(results[mode].get("step")) for mode in modes]
+        gains = [f"{gain:.2f}x" if (gain := _ratio(results, it)) else "-" for it in modes[:2]]
         harness.print_row([name, *times, *gains])
+    if gains := [*filter(None, (_ratio(it, "on") for it in found.values()))]:
+        mean = statistics.geometric_mean(gains)
+        print(f"\nOver cudnn.benchmark: {mean:.2f}x in the mean, and {min(gains):.2f}x at worst.")
     print("\nMilliseconds for the first step and for tuning, then peak memory, tuning included.\n")
-    harness.print_header(
-        ["workload", "off", "on", "replayed", "tuning", "off", "on", "tuned", "limit"]
-    )
+    harness.print_header(["workload", *modes, "tuning", "off", "on", "tuned", "limit"])
     for name, results in found.items():
-        firsts = [results[mode].get("first") for mode in ("off", "on", "replayed")]
+        firsts = [results[mode].get("first") for mode in modes]
         peaks = [results[mode].get("peak") for mode in ("off", "on", "tuned")]
         times = map(milliseconds, [*firsts, results["tuned"].get("tuning")])
         sizes = (format_size(it) if it else "-" for it in [*peaks, results["tuned"].get("limit")])
@@ -171,15 +179,15 @@ def _print(found: dict[str, Results]) -> None:
         print(f"- {name}: {'; '.join(verdicts + errors)}", flush=True)
 
 
-def main() -> None:
-    start, card = time.monotonic(), torch.cuda.get_device_name()
+def main(names: list[str]) -> None:
+    card = "A dry run on the CPU" if DRY_RUN else torch.cuda.get_device_name()
     print(f"{card}, torch {torch.__version__}, cuDNN {library.version()}")
-    ours = SECONDS - LSTM_SECONDS - PROBE_SECONDS
-    _print(_compare(list(MODELS), start + 0.55 * ours))
-    _print(_compare(list(CASES), start + ours))
-    gpu_lstm.main(start + SECONDS - PROBE_SECONDS)
-    gpu_probes.main(start + SECONDS)
+    _print(_compare([it for it in WORKLOADS if it.split()[0] in (names or MODELS)], MODEL_SECONDS))
+    if not (DRY_RUN or names):
+        _print(_compare(list(CASES), CASE_SECONDS))
+        gpu_lstm.main(time.monotonic() + LSTM_SECONDS)
+        gpu_probes.main(time.monotonic() + PROBE_SECONDS)
 
 
 if __name__ == "__main__":
-    work(*sys.argv[2:]) if "--worker" in sys.argv else main()
+    work(*sys.argv[2:]) if "--worker" in sys.argv else main(sys.argv[1:])

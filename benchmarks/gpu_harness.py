@@ -11,6 +11,9 @@ from typing import Any
 
 import torch
 
+DRY_RUN = os.environ.get("GPU_DRY_RUN") == "1"
+DEVICE = "cpu" if DRY_RUN else "cuda"
+
 _MARK = "result: "
 
 
@@ -37,11 +40,11 @@ def in_fresh_process(
 
 def seconds_of(call: Callable[[], object], repeats: int = 1) -> float:
     """For one call, on the host's clock, from an idle GPU to an idle GPU."""
-    torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
     start = time.perf_counter()
     for _ in range(repeats):
         call()
-    torch.cuda.synchronize()
+    torch.get_device_module(DEVICE).synchronize()
     return (time.perf_counter() - start) / repeats
 
 
@@ -50,6 +53,15 @@ def steady_seconds(call: Callable[[], object]) -> float:
     once = seconds_of(call)
     repeats = max(1, min(int(0.1 / once), 1000))
     return statistics.median(seconds_of(call, repeats) for _ in range(5 if once < 0.5 else 2))
+
+
+def take_peak() -> int:
+    """The allocator's most bytes since the last call."""
+    if DRY_RUN:
+        return 0
+    peak = torch.cuda.max_memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return peak
 
 
 def milliseconds(seconds: float | None) -> str:
