@@ -1,4 +1,4 @@
-"""What torchplan adds to one call of a layer so small that the kernel itself hardly counts."""
+"""What torchplan adds to a layer and to a model, on kernels so small that they hardly count."""
 
 import copy
 import functools
@@ -6,9 +6,11 @@ from collections.abc import Callable
 
 import harness
 import torch
+import torchvision
 from torch import nn
 
 import torchplan
+from torchplan.candidate import Kernel
 from torchplan.machine import Machine
 
 CALLS = 50
@@ -19,8 +21,9 @@ class Passthrough(torchplan.Candidate):
 
     name, ops = "passthrough", ("conv2d",)
 
-    def run(self, problem, x, weight, bias):
-        return torch.conv2d(x, weight, bias)
+    def prepare(self, problem, layout):
+        steps = (problem.stride, problem.padding, problem.dilation, problem.groups)
+        return Kernel(lambda *operands: torch.conv2d(*operands, *steps), exact_strides=True)
 
 
 def repeated(layer: nn.Module, x: torch.Tensor) -> None:
@@ -46,6 +49,29 @@ def pinned_to(name: str) -> Callable[[nn.Module], object]:
     return lambda layer: torchplan.pin(layer, "*", name)
 
 
+def hollow_resnet50() -> nn.Module:
+    """Its calls on one channel and a few pixels: the host's work for a GPU at batch 1."""
+    model = torchvision.models.resnet50()
+    for name, old in [*model.named_modules()]:
+        if isinstance(old, nn.Conv2d):
+            model.set_submodule(name, nn.Conv2d(1, 1, 1, old.stride, bias=False))
+        elif isinstance(old, nn.BatchNorm2d):
+            model.set_submodule(name, nn.BatchNorm2d(1))
+    model.fc = nn.Linear(1, 1)
+    return model.eval()
+
+
+def whole_model() -> None:
+    stock, x = hollow_resnet50(), torch.randn(1, 1, 2, 2)
+    torchplan.pin(routed := copy.deepcopy(stock), nn.Conv2d, "passthrough")
+    seconds = harness.in_turn({"stock": lambda: stock(x), "routed": lambda: routed(x)}, turns=1000)
+    added = seconds["routed"] / seconds["stock"] - 1
+    print(
+        f"\nresnet50 with empty kernels: {1e3 * seconds['stock']:.2f} ms, "
+        f"{added:+.1%} with every convolution routed."
+    )
+
+
 @torch.no_grad()
 def main() -> None:
     torch.set_num_threads(1)
@@ -69,6 +95,7 @@ def main() -> None:
     for name, total in seconds.items():
         added = total - seconds["stock"]
         harness.print_row([name, f"{1e6 * total / CALLS:.1f}", f"{1e6 * added / CALLS:+.1f}"])
+    whole_model()
 
 
 if __name__ == "__main__":

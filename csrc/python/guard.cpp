@@ -125,6 +125,12 @@ class Guard {
     tensors_.push_back({tensor, versioned, TensorState(tensor.ptr(), versioned)});
   }
 
+  // That a function goes on giving what it gives now. It is for those that are not written in
+  // Python.
+  void call(nb::object function, nb::tuple arguments) {
+    calls_.push_back({function, arguments, function(*arguments)});
+  }
+
   // Its tensor must be in the guard too.
   void watch(const Watch& watch) { values_.add(watch); }
 
@@ -151,6 +157,10 @@ class Guard {
     for (const Tensor& it : tensors_) {
       if (!(TensorState(it.object.ptr(), it.versioned) == it.state)) return false;
     }
+    for (const auto& [function, arguments, result] : calls_) {
+      const nb::object now = checked(PyObject_Call(function.ptr(), arguments.ptr(), nullptr));
+      if (!now.is(result) && !now.equal(result)) return false;
+    }
     if (values_.empty()) return true;
     const nb::gil_scoped_release unlocked;
     return values_.unchanged(team(threads));
@@ -166,6 +176,7 @@ class Guard {
       Py_VISIT(it.kind.ptr());
     }
     for (const Tensor& it : guard.tensors_) Py_VISIT(it.object.ptr());
+    for (const Call& it : guard.calls_) Py_VISIT(it.arguments.ptr());
     for (const Dictionary& it : guard.dictionaries_) {
       Py_VISIT(it.object.ptr());
       if (const int stop = it.entries.traverse(visit, arg)) return stop;
@@ -188,7 +199,12 @@ class Guard {
     TensorState state;
   };
 
+  struct Call {
+    nb::object function, arguments, result;
+  };
+
   std::vector<Kind> kinds_;
+  std::vector<Call> calls_;
   std::vector<Dictionary> dictionaries_;
   std::vector<Tensor> tensors_;
   Watch values_;
@@ -211,6 +227,7 @@ void bind_guards(nb::module_& module) {
       .def("entries", &Guard::entries, maybe, arg, maybe)
       .def("kind", &Guard::kind, maybe, arg)
       .def("tensor", &Guard::tensor)
+      .def("call", &Guard::call)
       .def("watch", &Guard::watch)
       .def("holds", &Guard::holds, nb::arg("subject").none() = nb::none(), nb::arg("threads") = 1);
   module.def("borrow_tensor_queries", [](std::array<Address, 5> functions) {

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import MethodType
 from typing import Any
 
-from torch import Tensor, is_grad_enabled, nn
+from torch import Tensor, is_grad_enabled, nn, strided
 
 from torchplan.attaching import scope, transformers
 from torchplan.attaching.doorway import doorway_for
@@ -19,10 +19,12 @@ from torchplan.capture.graphs import Graphs
 from torchplan.errors import UsageError
 from torchplan.native import private, private_devices
 from torchplan.native.private import function_modes
+from torchplan.operation import Bilinear
 from torchplan.placement import post
 from torchplan.runtime import gate
 from torchplan.runtime.patches import none_patched, unroutable
-from torchplan.runtime.router import Router
+from torchplan.runtime.repeat import can_repeat
+from torchplan.runtime.router import Router, traits
 from torchplan.runtime.standins import Held, in_new_region
 
 
@@ -36,6 +38,7 @@ class Entry:
         self.is_direct = name == "forward" and foreign is None
         operation = operation_of(kind) if self.is_direct else None
         self._shortcut = operation.shortcut if operation else None
+        self._repeats = isinstance(operation, Bilinear)
         self._known_forward = kind.forward
         self._has_fast_path = name == "forward" and issubclass(kind, transformers.WITH_FAST_PATHS)
 
@@ -78,6 +81,14 @@ class Entry:
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         router, module = self.router, self.module()
+        repeat, first = router.repeat, args[0] if len(args) == 1 and not kwargs else None
+        if repeat and self._repeats and type(first) is Tensor and module is not None:
+            if not repeat.guard.holds(module):
+                router.repeat = repeat = None  # and so lets go of weights that were replaced
+            elif first.layout is strided and not first.is_nested:
+                route = repeat.routes.get((first.stride(), traits(first)))
+                if route:
+                    return route(first, *repeat.weights)
         role = router.role
         idle = not (role.routing or role.opens_region or role.captures or function_modes())
         if idle and self.is_direct and module is not None and router.post is None:
@@ -133,6 +144,9 @@ class Entry:
         if self._shortcut and kind in (Tensor, Held) and not gate.closed():
             result = self._shortcut(router.dispatch, module, args[0])
             if result is not NotImplemented:
+                alone = self._repeats and router.post is None and not router.layer.observer
+                if alone and kind is Tensor and can_repeat(module, args[0]):
+                    router.note_for_repeats(module, self._shortcut, args[0])
                 return result
         if self._has_fast_path:
             return transformers.call(router, module, self.original(), args, kwargs)

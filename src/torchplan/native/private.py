@@ -40,7 +40,7 @@ in_functorch = find("_C._are_functorch_transforms_active", _assume(True))
 dispatch_modes = find("_C._len_torch_dispatch_stack", _assume(1))
 any_autocast = find("_C._is_any_autocast_enabled", _assume(True))
 is_batched = find("_C._functorch.is_legacy_batchedtensor", _assume(True))
-_forward_ad = torch.autograd.forward_ad
+forward_ad_state = vars(torch.autograd.forward_ad)
 
 
 def is_ordinary(tensor: Tensor) -> bool:
@@ -50,7 +50,7 @@ def is_ordinary(tensor: Tensor) -> bool:
 
 
 def in_forward_ad() -> bool:
-    return getattr(_forward_ad, "_current_level", 0) >= 0
+    return forward_ad_state.get("_current_level", 0) >= 0
 
 
 # The stack of torch function modes. Without these, a scope stays on inside child layers.
@@ -122,6 +122,32 @@ def infers() -> bool:
     return torch.is_inference_mode_enabled() or (
         not torch.is_grad_enabled() and forward_gradients()
     )
+
+
+_precision = find(
+    "_C._get_fp32_precision_getter",
+    lambda _, op: (
+        getattr(torch.backends.cuda if op == "matmul" else torch.backends.cudnn, op).fp32_precision
+    ),
+)
+
+
+def flag_readers(device: str) -> list[tuple[Callable[..., Any], tuple[str, ...]]]:
+    """With their arguments: all of torch's state that a convolution's or product's route is for."""
+    watchers = (
+        is_tracing,
+        in_functorch,
+        dispatch_modes,
+        function_modes,
+        is_profiling,
+        any_autocast,
+    )
+    gradients = (torch.is_grad_enabled, torch.is_inference_mode_enabled, forward_gradients)
+    switches = (_cudnn_enabled, _cudnn_deterministic, _deterministic, _onednn_enabled)
+    readers: list[Any] = [(it, ()) for it in (*watchers, *gradients, *switches)]
+    if any_autocast() and torch.amp.is_autocast_available(device):
+        readers += [(torch.is_autocast_enabled, (device,)), (torch.get_autocast_dtype, (device,))]
+    return readers + [(_precision, ("cuda", op)) for op in ("conv", "matmul") if device == "cuda"]
 
 
 def only_sets_device(mode: object) -> bool:

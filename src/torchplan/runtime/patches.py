@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 _BY_RANK = ("conv", "conv_transpose", "max_pool", "avg_pool", "adaptive_avg_pool")
-_NAMES = (
+NAMES = (
     *(f"{name}{rank}d" for name in _BY_RANK for rank in (1, 2, 3)),
     *("linear", "batch_norm", "relu", "hardtanh", "leaky_relu", "silu", "gelu", "hardswish"),
 )
@@ -22,8 +22,8 @@ def _is_torchs(function: Any) -> bool:
     return inspect.isbuiltin(function)
 
 
-_ORIGINALS = {name: getattr(F, name) if _is_torchs(getattr(F, name)) else None for name in _NAMES}
-_current, _UNPATCHED = operator.itemgetter(*_NAMES), tuple(_ORIGINALS.values())
+_ORIGINALS = {name: getattr(F, name) if _is_torchs(getattr(F, name)) else None for name in NAMES}
+_current, _UNPATCHED = operator.itemgetter(*NAMES), tuple(_ORIGINALS.values())
 
 
 def _patched() -> list[str]:

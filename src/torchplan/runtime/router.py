@@ -17,13 +17,14 @@ from torchplan.placement.post import Post
 from torchplan.runtime import gate, uses
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
+from torchplan.runtime.repeat import Repeat
 from torchplan.runtime.route import Route, find_route
 from torchplan.runtime.standins import Held, current_region, settle, state
 
 ROUTER = "_torchplan"  # its key in a module's __dict__
 _MOST_ROUTES = 128  # in one layer, however many shapes pass through
 
-_traits = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad", "__class__")
+traits = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad", "__class__")
 
 uses.install()
 
@@ -57,6 +58,7 @@ class Router:
         self.layer, self.role = layer, Flags()
         self.post: Post | None = None
         self.graphs: Any = None  # capture.graphs.Graphs, from the first call that could use one
+        self.repeat: Repeat | None = None
         self._routes: dict[Any, Route] = {}
         self._hook_tables: list[Any] | None = None
         # Live tables of the modules inside, and copies from when their hook tables were listed.
@@ -74,7 +76,7 @@ class Router:
 
     def forget_routes(self) -> None:
         self._routes.clear()
-        self._hook_tables = None
+        self._hook_tables = self.repeat = None
         if self.graphs:
             self.graphs.forget_programs()
 
@@ -111,6 +113,20 @@ class Router:
             return self._route(operation, operands, options, True)(*operands)
         finally:
             plain.__class__ = Held
+
+    def note_for_repeats(self, module: torch.nn.Module, shortcut: Any, first: Tensor) -> None:
+        """After a module's `shortcut` has taken a plain tensor through the open gate."""
+        repeat = self.repeat
+        if not (repeat and repeat.guard.holds(module)) or len(repeat.routes) >= _MOST_ROUTES:
+            repeat = self.repeat = Repeat(module)
+
+        def note(operation: Operation[Any], operands: Operands, options: Options) -> Tensor:
+            if repeat.is_for(operands, first):
+                route = self._route(operation, operands, options, False)
+                repeat.routes[first.stride(), traits(first)] = route
+            return operands[0]
+
+        shortcut(note, module, first)
 
     def _route(
         self, operation: Operation[Any], operands: Operands, options: Options, held_input: bool
@@ -151,7 +167,7 @@ class Router:
 
 def _signature(operands: Operands) -> list[Any]:
     # Asking for the strides settles a held tensor, so that comes first.
-    return [(it.stride(), _traits(it)) if isinstance(it, Tensor) else type(it) for it in operands]
+    return [(it.stride(), traits(it)) if isinstance(it, Tensor) else type(it) for it in operands]
 
 
 def _precisions(kind: str) -> tuple[str, str]:
