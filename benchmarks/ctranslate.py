@@ -51,8 +51,8 @@ def _transcribe(
 
 
 def _in_worker(
-    call: Callable[..., list[int]], name: str, folder: Path, *arguments: Any, kind: str = "float32"
-) -> Callable[..., list[int]]:
+    call: Callable[..., Any], name: str, folder: Path, *arguments: Any, kind: str = "float32"
+) -> Callable[..., Any]:
     def convert(into: Path) -> None:
         from ctranslate2.converters import TransformersConverter
 
@@ -67,10 +67,14 @@ def continuing(name: str, prompt: list[str], count: int, beams: int, folder: Pat
     return _in_worker(_continue, name, folder, prompt, count, beams)
 
 
-def continuer(name: str, count: int, kind: str, folder: Path) -> Callable[[list[str]], list[int]]:
-    """For any prompt, with weights of that kind."""
-    run = _in_worker(_continue, name, folder, kind=kind)
-    return lambda prompt: run(prompt, count, 1)
+def _scores(folder: Path, threads: int, prompt: list[str]) -> list[float]:
+    return numpy.array(_loaded("text", folder, threads).forward_batch([prompt]))[0, -1].tolist()
+
+
+def continuer(name: str, count: int, kind: str, folder: Path) -> list[Callable[[list[str]], Any]]:
+    """With weights of that kind: a prompt's next tokens, and the scores of the first."""
+    run, score = (_in_worker(it, name, folder, kind=kind) for it in (_continue, _scores))
+    return [lambda prompt: run(prompt, count, 1), score]
 
 
 def transcribing(

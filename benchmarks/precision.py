@@ -10,68 +10,63 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import click
 import harness
 import torch
 import transformers
 from precision_work import USUAL, WORK, Inputs, Work
-from torch import Tensor
+from torch import Tensor, nn
 
 import torchplan
 from torchplan.accuracy import relative_error
 from torchplan.errors import summarize
 from torchplan.machine import Machine
 
-Contender = Callable[[Inputs], Tensor]
+Contender = list[Callable[[Inputs], Tensor]]  # as a work's `calls`
 
 
-def _share_of_tokens(actual: Tensor, expected: Tensor) -> float:
-    """From the first that differs on."""
-    return 1 - float((actual == expected).cumprod(0).float().mean())
+def _of(work: Work, model: nn.Module) -> Contender:
+    return [functools.partial(call, model) for call in work.calls]
 
 
-def _error(actual: list[Tensor], expected: list[Tensor]) -> float:
-    if expected[0].is_floating_point():
-        return max(map(relative_error, actual, expected))
-    return max(map(_share_of_tokens, actual, expected))
-
-
-def _tuned(work: Work, max_error: float | None, **options: Any) -> tuple[Contender, str]:
+def _tuned(work: Work, max_error: float | None) -> tuple[Contender, str]:
     model, start = copy.deepcopy(work.model), time.perf_counter()
-    examples = [functools.partial(lambda it, m: work.call(m, it), it) for it in work.examples]
-    outcome = torchplan.tune(model, *examples, max_error=max_error, **options).outcome
+    examples = [functools.partial(lambda it, m: work.calls[-1](m, it), it) for it in work.examples]
+    outcome = torchplan.tune(model, *examples, max_error=max_error).outcome
     counts = ", ".join(f"{count} {name}" for name, count in outcome.narrowed.items())
     facts = [counts, f"tuned in {time.perf_counter() - start:.0f} s"]
-    return functools.partial(work.call, model), "; ".join(filter(None, facts))
+    return _of(work, model), "; ".join(filter(None, facts))
 
 
 def _print_rows(name: str, budgets: list[float], matches: bool, folder: Path, rounds: int) -> None:
     work, notes = WORK[name](), dict[str, str]()
-    expected = [work.call(work.model, it) for it in work.unseen]
-    contenders: dict[str, Contender] = {"eager": functools.partial(work.call, work.model)}
+    contenders = {"eager": _of(work, work.model)}
     for peer, make in {**work.full, **work.narrow}.items():
         try:
             contenders[peer] = make(folder / name / peer)
         except Exception as failure:
             harness.print_row([name, peer, "", "", "", "", f"fails: {summarize(failure)}"])
-    answers = {each: [*map(run, work.unseen)] for each, run in contenders.items()}
-    asked = {f"max_error={it:g}": (it, {}) for it in budgets}
-    for peer in (it for it in work.narrow if matches and it in contenders):
-        options = {} if expected[0].is_floating_point() else {"metric": _share_of_tokens}
-        asked[f"max_error of {peer}"] = _error(answers[peer], expected), options
-    for label, (budget, options) in {"torchplan": (None, {}), **asked}.items():
-        contenders[label], notes[label] = _tuned(work, budget, **options)
-        answers[label] = [*map(contenders[label], work.unseen)]
 
-    calls = {each: functools.partial(run, work.unseen[0]) for each, run in contenders.items()}
+    @functools.cache
+    def answers(call: Callable[[Inputs], Tensor]) -> list[Tensor]:
+        return [*map(call, work.unseen)]
+
+    def error(each: str) -> float:
+        return max(map(relative_error, *(answers(contenders[it][-1]) for it in (each, "eager"))))
+
+    asked = {"torchplan": None} | {f"max_error={it:g}": it for it in budgets}
+    asked |= {f"max_error of {it}": error(it) for it in work.narrow if matches and it in contenders}
+    for label, budget in asked.items():
+        contenders[label], notes[label] = _tuned(work, budget)
+
+    calls = {each: functools.partial(it[0], work.unseen[0]) for each, it in contenders.items()}
     seconds = harness.interleaved(calls, rounds, 0.15)
     best = min(seconds[it] for it in ("eager", *work.full) if it in seconds)
     for each, taken in seconds.items():
-        error, score = _error(answers[each], expected), work.score(answers[each], expected)
+        score = work.score(*(answers(contenders[it][0]) for it in (each, "eager")))
         speed = [f"{1e3 * taken:.1f}", f"{best / taken:.2f}x"]
-        harness.print_row([name, each, *speed, f"{error:.2g}", score, notes.get(each, "")])
+        harness.print_row([name, each, *speed, f"{error(each):.2g}", score, notes.get(each, "")])
 
 
 @click.command(help=__doc__)
@@ -79,7 +74,7 @@ def _print_rows(name: str, budgets: list[float], matches: bool, folder: Path, ro
 @click.option("--max-error", "-e", "budgets", multiple=True, default=[0.01, 0.1], type=float)
 @click.option("--match/--no-match", default=True, help="Also tune to each narrow peer's error.")
 @click.option("--exports", type=Path, help="A folder that keeps the peers' converted models.")
-@click.option("--rounds", type=click.IntRange(1), default=5)
+@click.option("--rounds", type=click.IntRange(1), default=11)
 @torch.no_grad()
 def main(
     work: list[str], budgets: list[float], match: bool, exports: Path | None, rounds: int

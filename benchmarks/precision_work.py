@@ -20,7 +20,7 @@ from torch import Tensor, nn
 EXAMPLES, UNSEEN = 12, 40
 
 Inputs = dict[str, Tensor]
-Peer = Callable[[Path], Callable[[Inputs], Any]]
+Peer = Callable[[Path], list[Callable[[Inputs], Tensor]]]  # one for each of the `calls`
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,8 @@ class Work:
     model: nn.Module
     examples: list[Inputs]
     unseen: list[Inputs]
-    call: Callable[[nn.Module, Inputs], Tensor]
+    # The first is timed and scored. The last gives what max_error bounds.
+    calls: list[Callable[[nn.Module, Inputs], Tensor]]
     score: Callable[[list[Tensor], list[Tensor]], str]  # of answers, against stock's
     full: Mapping[str, Peer]  # in float32
     narrow: Mapping[str, Peer]
@@ -37,7 +38,7 @@ class Work:
 def _feeding(make: Callable[..., peers.Runner], inputs: Inputs) -> Peer:
     """The peers' runners read the memory of the tensors that they were made with."""
 
-    def peer(folder: Path) -> Callable[[Inputs], Any]:
+    def peer(folder: Path) -> list[Callable[[Inputs], Tensor]]:
         own = {name: it.clone() for name, it in inputs.items()}
         run = make(own, folder)
 
@@ -46,7 +47,7 @@ def _feeding(make: Callable[..., peers.Runner], inputs: Inputs) -> Peer:
                 own[name].copy_(tensor)
             return torch.tensor(run())
 
-        return call
+        return [call]
 
     return peer
 
@@ -143,7 +144,7 @@ def _encoder(name: str, inputs: Callable[[int, bool], list[Inputs]]) -> Work:
     )
     rivals = _peers(onnx, openvino, examples, True, **{"onnxruntime-fused": fused})
     unseen = inputs(UNSEEN, True)
-    return Work(model, examples, unseen, lambda m, it: m(**it)[0], _same_neighbour, *rivals)
+    return Work(model, examples, unseen, [lambda m, it: m(**it)[0]], _same_neighbour, *rivals)
 
 
 def _tokens(name: str, length: int, count: int, unseen: bool) -> list[Inputs]:
@@ -171,22 +172,31 @@ def _classifier(name: str) -> Work:
         functools.partial(exported, it) for it in (peers.on_onnx_runtime, peers.on_openvino)
     )
     rivals, unseen = _peers(*runtimes, examples, False), _pixels(UNSEEN, True)
-    return Work(model, examples, unseen, lambda m, it: m(*it.values()), _same_top, *rivals)
+    return Work(model, examples, unseen, [lambda m, it: m(*it.values())], _same_top, *rivals)
 
 
 def _generator(name: str) -> Work:
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     options = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS, "do_sample": False}
 
-    def peer(kind: str, folder: Path) -> Callable[[Inputs], Tensor]:
-        run = ctranslate.continuer(name, NEW_TOKENS, kind, folder)
-        return lambda it: torch.tensor(run(tokenizer.convert_ids_to_tokens(it["input_ids"][0])))
+    def peer(kind: str, folder: Path) -> list[Callable[[Inputs], Tensor]]:
+        def on_ids(run: Any, inputs: Inputs) -> Tensor:
+            return torch.tensor(run(tokenizer.convert_ids_to_tokens(inputs["input_ids"][0])))
+
+        runs = ctranslate.continuer(name, NEW_TOKENS, kind, folder)
+        return [functools.partial(on_ids, run) for run in runs]
+
+    def first_scores(model: nn.Module, inputs: Inputs) -> Tensor:
+        found = model.generate(
+            **inputs, **options, output_logits=True, return_dict_in_generate=True
+        )
+        return found.logits[0][0]
 
     return Work(
         load(name, transformers.AutoModelForCausalLM),
         _tokens(name, 16, 6, False),
         _tokens(name, 16, 20, True),
-        lambda model, it: model.generate(**it, **options)[0, -NEW_TOKENS:],
+        [lambda model, it: model.generate(**it, **options)[0, -NEW_TOKENS:], first_scores],
         _same_tokens,
         {"ctranslate2": functools.partial(peer, "float32")},
         {"ctranslate2 int8": functools.partial(peer, "int8")},

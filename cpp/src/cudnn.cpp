@@ -325,6 +325,7 @@ at::Tensor Plan::run(const at::Tensor& input, const at::Tensor& weight) const {
   pack.set(kPackUids, Type::kInteger, 3, kUids),
       pack.set(kPackPointers, Type::kPointer, 3, pointers);
   pack.set(kPackWorkspace, Type::kPointer, workspace.data_ptr());
+  const std::lock_guard lock(launching_);
   call("cudnnBackendExecute", handle_for(x.device()), plan_->raw(), pack.finalized());
   return y;
 }

@@ -4,6 +4,7 @@
 #include <ATen/ATen.h>
 
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <utility>
@@ -39,6 +40,7 @@ class Plan {
   bool channels_last_, deterministic_;
   std::int64_t workspace_;
   std::shared_ptr<Descriptor> plan_;
+  mutable std::mutex launching_;  // not all of cuDNN's plans may be used by two threads at once
 };
 
 bool allows_tf32();

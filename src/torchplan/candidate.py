@@ -81,6 +81,10 @@ class Candidate(Generic[P]):
         """Every reason why this cannot solve the problem, with the needed and the actual value."""
         return ()
 
+    def refusal_of(self, problem: P, operands: tuple[Any, ...]) -> str:
+        """A reason that only a call's own operands show. It is asked before the first use."""
+        return ""
+
     def notes(self, problem: P) -> list[str]:
         """How it works, in a few words for reports."""
         return []

@@ -14,7 +14,7 @@ from torchplan.candidates.conv import stock
 from torchplan.planning import bench
 from torchplan.planning.terms import Terms
 from torchplan.rules import Rules
-from torchplan.timing import Conditions
+from torchplan.timing import Conditions, Trial
 
 pytestmark = needs_cudnn
 
@@ -71,7 +71,9 @@ def test_a_workspace_limit_binds_stock_where_it_would_call_cudnn(h100, monkeypat
 def test_nothing_is_checked_while_a_graph_is_captured(monkeypatch):
     monkeypatch.setattr(bench, "is_capturing", lambda: True)
     with pytest.raises(torchplan.UsageError, match="before the capture"):
-        bench.Bench(conv_problem(), Conditions(), (), Terms())
+        bench.Bench(problem := conv_problem(), Conditions(), (), Terms()).check(
+            stock_for(problem), Trial("torch")
+        )
 
 
 @pytest.mark.gpu

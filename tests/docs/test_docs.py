@@ -18,7 +18,9 @@ def blocks(page, language):
     return found
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/guide.md", "docs/precision.md", "docs/adding-a-candidate.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/guide.md", "docs/precision.md", "docs/adding-a-candidate.md"]
+)
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {}

@@ -14,10 +14,15 @@ import torchplan
 from torchplan import machine
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.candidates.attention import backends
+from torchplan.candidates.attention import operation as attention_operation
 from torchplan.candidates.attention.problem import AttentionProblem
+from torchplan.candidates.pool.problem import PoolProblem
 from torchplan.native import private
 from torchplan.placement import devices
+from torchplan.planning.bench import Bench
 from torchplan.planning.terms import Terms
+from torchplan.timing import Conditions, Trial
+from torchplan.tuning.survey import Survey
 
 
 @pytest.fixture
@@ -158,3 +163,68 @@ def test_the_best_card_is_found_without_a_context_on_each(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_memory_used", lambda card: [5, 2, 7][card.index])
     monkeypatch.setattr(torch.cuda, "mem_get_info", None)
     assert torchplan.best_device() == torch.device("cuda", 1)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:torch")
+def test_attention_that_pytorch_does_not_allow_is_refused_in_a_race(monkeypatch):
+    monkeypatch.setitem(backends._CAN_USE, "cudnn", lambda it: it.dropout == 0)
+    operands = (*(torch.randn(1, 2, 5, 8) for _ in range(3)), None, 0.1, None)
+    Bench(attention(), Conditions(), operands, Terms()).check(backends.Cudnn(), trial := Trial(""))
+    assert trial.status == "unsupported"
+
+
+@pytest.mark.parametrize("mask", [None, torch.rand(3, 1, 9, 7) > 0.2, torch.randn(9, 7)])
+def test_the_gradients_of_large_attention_are_judged_on_two_heads(mask, monkeypatch):
+    monkeypatch.setattr(attention_operation, "_MANY_SCORES", 0)
+    operation, shapes = (
+        OPERATIONS["scaled_dot_product_attention"],
+        [(3, 4, 9, 8), *[(3, 2, 7, 8)] * 2],
+    )
+    operands = (*(torch.randn(it, requires_grad=True) for it in shapes), mask, 0.0, None)
+    problem = operation.problem(operands, (False, True, False)).towards("backward")
+    error_of = operation.judge(problem, operands)
+    results = operation.exercise(problem, lambda *it: backends.call(it, False, True), operands)
+    assert error_of(results) < 1e-5
+    results[1][1][-1, -1, 3] += 1
+    assert error_of(results) > 1e-2
+
+
+def test_a_layer_that_is_too_large_for_float64_stays_on_stock(monkeypatch):
+    def judge(*_):
+        raise torch.OutOfMemoryError
+
+    monkeypatch.setattr(type(OPERATIONS["conv2d"]), "judge", judge)
+    assert tune_regardless(conv().eval(), image()).outcome.kept_stock
+
+
+def test_a_check_that_is_remembered_does_not_look_at_the_operands(monkeypatch):
+    model = Call(lambda _, *given: F.scaled_dot_product_attention(*given))
+    torchplan.pin(model, "*", "aten.math")
+    query, key = torch.randn(1, 2, 1, 8), torch.randn(1, 2, 9, 8)
+    model(query, key[:, :, :8], key[:, :, :8])
+    monkeypatch.setattr("torchplan.planning.bench._telling", None)
+    assert_close(model(query, key, key), F.scaled_dot_product_attention(query, key, key))
+
+
+def test_a_survey_keeps_the_backward_pass_on_its_own_thread():
+    with Survey(holding=True).lookout():
+        assert not torch.autograd.is_multithreading_enabled()
+    assert torch.autograd.is_multithreading_enabled()
+
+
+def test_no_race_makes_thousands_of_launches():
+    problem = conv_problem(input=(64, 256, 14, 14), weight=(256, 256, 3, 3))
+    (small,) = candidates_for(problem, "chunked.small")
+    with mock.patch("torchplan.candidates.conv.stock.Stock.workspace", return_value=70 << 20):
+        assert "launches" in small.hopeless(problem, "contiguous")
+
+
+@pytest.mark.parametrize(("stride", "repeats"), [(2, True), (1, False)])
+def test_windows_that_lie_apart_have_a_gradient_that_repeats(stride, repeats, request):
+    sizes = {"kernel": (2,) * 3, "stride": (stride,) * 3, "padding": (0,) * 3, "dilation": (1,) * 3}
+    call = {"op": "max_pool3d", "direction": "grad_input", "device": "cuda", "dtype": "float32"}
+    problem = PoolProblem(**call, input=(1, 2, 4, 4, 4), **sizes)
+    (stock,) = candidates_for(problem, "torch")
+    assert stock.is_deterministic(problem) == repeats
+    request.getfixturevalue("deterministic")
+    assert stock.is_deterministic(problem)

@@ -24,6 +24,10 @@ _MOST_FEATURES = 2**31 // 127**2
 _MOST_DECODING_ROWS = 8
 
 
+def _must_repeat() -> bool:
+    return torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+
+
 def _product(problem: Any, first: Tensor, weight: Tensor) -> Tensor:
     if problem.op == "linear":
         return F.linear(first, weight)
@@ -40,13 +44,14 @@ def _scales(sizes: Tensor, limit: float) -> Tensor:
 
 
 def _with_scales(values: Tensor, scales: Tensor) -> Tensor:
-    """A packed weight is one tensor."""
-    return torch.cat([it.flatten().view(torch.uint8) for it in (scales, values.contiguous())])
+    """A packed weight is one tensor. The values come first, and so stay aligned."""
+    first, last = (it.contiguous().flatten().view(torch.uint8) for it in (values, scales))
+    return torch.cat([first, first.new_zeros(-len(first) % 4), last])
 
 
 def _apart(packed: Tensor, problem: Any, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    end = 4 * problem.weight[0]
-    return packed[end:].view(dtype).view(problem.weight), packed[:end].view(torch.float32)
+    values = packed[: dtype.itemsize * math.prod(problem.weight)].view(dtype)
+    return values.view(problem.weight), packed[-4 * problem.weight[0] :].view(torch.float32)
 
 
 class _Downcast(Candidate[Any]):
@@ -60,7 +65,11 @@ class _Downcast(Candidate[Any]):
         yield from needs("dtype", "float32", problem.dtype)
 
     def workspace(self, problem: Any) -> int:
-        return 6 * (math.prod(problem.input) + math.prod(problem.output))
+        """With what packing takes, where each call does that."""
+        packing = (
+            6 * math.prod(problem.weight) * (problem.packs_in_each_call and self._weight_bytes > 0)
+        )
+        return 6 * (math.prod(problem.input) + math.prod(problem.output)) + packing
 
     def packed_bytes(self, problem: Any) -> int:
         return self._weight_bytes and self._weight_bytes * math.prod(problem.weight) + (
@@ -88,7 +97,7 @@ class SixteenBits(_Downcast):
         return (self.name,) if problem.op == "linear" else (self.name, "cudnn", "fft", "winograd")
 
     def is_deterministic(self, problem: Any) -> bool:
-        return problem.device == "cpu" or problem.op == "linear"
+        return problem.device == "cpu" or problem.op == "linear" or _must_repeat()
 
     def prepare(self, problem: Any, layout: Layout) -> Kernel:
         if self._dtype is torch.float16:
@@ -119,7 +128,8 @@ def _run_halves(problem: Any, first: Tensor, packed: Tensor, bias: Tensor | None
 class TensorFloat(_Downcast):
     """cuDNN takes TF32 as an argument, where matrix products have only a global flag."""
 
-    deterministic = False
+    def is_deterministic(self, problem: Any) -> bool:
+        return _must_repeat()
 
     def refusals(self, problem: Any) -> Iterator[str]:
         yield from super().refusals(problem)
@@ -139,7 +149,10 @@ class TensorFloat(_Downcast):
         return super().prepare(problem, layout)
 
     def run(self, problem: Any, *operands: Any) -> Tensor:
-        (first, weight, bias), flags = operands, (False, False, True)
+        (first, weight, bias), flags = (
+            operands,
+            (torch.backends.cudnn.benchmark, _must_repeat(), True),
+        )
         if problem.op == "linear":
             first, weight = (it.reshape(-1, it.shape[-1], 1, 1) for it in (first, weight))
             result = torch.cudnn_convolution(first, weight, (0, 0), (1, 1), (1, 1), 1, *flags)

@@ -108,25 +108,8 @@ class Bench:
         terms: Terms,
         packer: Packer | None = None,
     ) -> None:
-        if problem.device == "cuda" and is_capturing():
-            raise UsageError(
-                f"{problem} is new, and no candidate can be checked while a CUDA graph is "
-                "captured. Run the model once on such an input before the capture."
-            )
         self.problem, self.conditions, self.terms = problem, conditions, terms
-        self._operation = OPERATIONS[problem.op]
-        rehearsal = self._operation.rehearsal(problem, operands)
-        weighs = isinstance(self._operation, Bilinear)
-        data = len(operands) if weighs else 1  # the others may be masks, variances or indices
-        self._operands = tuple(
-            _telling(each, at, conditions.flush_denormals) if at < data else _detached(each)
-            for at, each in enumerate(rehearsal)
-        )
-        self._weight = self._operands[1] if weighs else None
-        if packer and self._weight is not None and self._weight.is_set_to(operands[1]):
-            self._packer: Packer | None = lambda kernel, _: packer(kernel, operands[1])
-        else:
-            self._packer = None
+        self._operation, self._given, self._given_packer = OPERATIONS[problem.op], operands, packer
         self._packed: dict[str, Tensor] = {}
         self._packing_seconds = 0.0
         self._weights_read: dict[str, Tensor] = {}
@@ -136,9 +119,41 @@ class Bench:
         self._frugal = terms.room is not None  # it keeps nothing of one candidate for the next
         self.first_runs: dict[str, float] = {}  # of those checked: seconds without packing
 
+    @cached_property
+    def _operands(self) -> Operands:
+        """Only when they are needed, since looking at them waits for the device."""
+        if self.problem.device == "cuda" and is_capturing():
+            raise UsageError(
+                f"{self.problem} is new, and no candidate can be checked while a CUDA graph is "
+                "captured. Run the model once on such an input before the capture."
+            )
+        rehearsal, flushed = (
+            self._operation.rehearsal(self.problem, self._given),
+            self.conditions.flush_denormals,
+        )
+        # The others may be masks, variances or indices.
+        data = len(rehearsal) if isinstance(self._operation, Bilinear) else 1
+        return tuple(
+            _telling(each, at, flushed) if at < data else _detached(each)
+            for at, each in enumerate(rehearsal)
+        )
+
+    @cached_property
+    def _weight(self) -> Tensor | None:
+        return self._operands[1] if isinstance(self._operation, Bilinear) else None
+
+    @cached_property
+    def _packer(self) -> Packer | None:
+        packer, given = self._given_packer, self._given
+        if packer and self._weight is not None and self._weight.is_set_to(given[1]):
+            return lambda kernel, _: packer(kernel, given[1])
+        return None
+
     def on_copies(self) -> "Bench":
         operands = tuple(map(_copied, self._operands))
-        return Bench(self.problem, self.conditions, operands, self.terms)
+        twin = Bench(self.problem, self.conditions, self._given, self.terms)
+        twin._operands = operands
+        return twin
 
     @cached_property
     def has_denormals(self) -> bool:
@@ -155,8 +170,12 @@ class Bench:
         return any(sample.to(it).float().equal(sample) for it in (torch.bfloat16, torch.float16))
 
     @cached_property
-    def _judge(self) -> Judge:
-        return self._operation.judge(self.problem, self._operands)
+    def _judge(self) -> Judge | None:
+        """None if float64 does not fit."""
+        try:
+            return self._operation.judge(self.problem, self._operands)
+        except torch.OutOfMemoryError:
+            return None
 
     def _pack(self, name: str, kernel: Kernel, weight: Tensor) -> Tensor:
         if self._packer or self.problem.packs_in_each_call:
@@ -222,6 +241,10 @@ class Bench:
 
     def check(self, candidate: Candidate[Any], trial: Trial) -> None:
         """Runs a candidate once, and rejects it if it is wrong."""
+        if refusal := candidate.refusal_of(self.problem, self._given):
+            return trial.reject("unsupported", refusal)
+        if self._judge is None and candidate.name != STOCK:
+            return trial.reject("failed", "cannot be checked in the memory that is free")
         if self.problem.device not in _CAN_BE_LOST or candidate.name == STOCK:
             return self._check(candidate, trial)
         wait, attempt = _waiter(self.problem.device), attempt_of(candidate, self.problem)
@@ -242,12 +265,16 @@ class Bench:
     def _check(self, candidate: Candidate[Any], trial: Trial) -> None:
         guarded = is_registered(candidate)
         operands = tuple(map(_copied, self._operands)) if guarded else self._operands
-        judge, tolerance = self._judge, self.terms.tolerance(self.problem, candidate)
+        judge, tolerance = (
+            self._judge or (lambda _: 0.0),
+            self.terms.tolerance(self.problem, candidate),
+        )
         try:
-            if self.problem.device in _STARTS_SLOWLY:
-                self._run(candidate, operands)
             self._packing_seconds = 0.0
-            seconds, result = self._run(candidate, operands)
+            seconds, result = self._run(candidate, operands)  # whose memory cuDNN's fill with NaN
+            if self.problem.device in _STARTS_SLOWLY:
+                self._packing_seconds = 0.0
+                seconds = self._run(candidate, operands)[0]
             self.first_runs[candidate.name] = seconds - self._packing_seconds
             trial.error = judge(result)
             if guarded and (breach := _breach(result, operands, self._operands)):
@@ -289,9 +316,8 @@ class Bench:
     @cached_property
     def _stock_error(self) -> float:
         stock = stock_for(self.problem)
-        if screen_one(self.terms._replace(pin=None), stock, self.problem).status != "ok":
-            return 0.0
-        return self._judge(self._run(stock, self._operands)[1])
+        able = screen_one(self.terms._replace(pin=None), stock, self.problem).status == "ok"
+        return self._judge(self._run(stock, self._operands)[1]) if able and self._judge else 0.0
 
 
 def too_far(error: float, tolerance: float) -> str:

@@ -26,6 +26,7 @@ _AFFORDABLE = 0.25  # seconds for a run of stock that only vouches for another c
 _TIE = 1.03  # closer than this, the registry's order decides, so that tunings agree
 _STOCK_MARGIN = 1.05  # and stock needs beating by this much, and by what routing a call costs
 _ROUTING = 4e-6
+_HOST = 12e-6  # what it costs inside a model, with cold caches. A GPU may be waiting for that
 _WELL_WITHIN = 3
 _CUT = 60e-6  # what a second native call costs a graph, with its tensors and its check of weights
 _CUT_BYTE = 1e-10  # and for the input, which is then a fresh tensor and cannot stay in a cache
@@ -54,6 +55,7 @@ def race(
         trial.seconds = known.get(stored_name(candidate))
         joins = candidate.fuses or (candidate.native and OPERATIONS[problem.op].kind in _JOINING)
         trial.penalty = _cost_of_a_cut(problem) * (bench.conditions.in_graph and not joins)
+        trial.penalty += _HOST * (problem.device != "cpu" and candidate.name != STOCK)
     stock, stocks = everyone[0]
     if stocks.status == "ok" and (stocks.seconds or 0) < _AFFORDABLE:
         bench.check(stock, stocks)

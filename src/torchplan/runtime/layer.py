@@ -408,7 +408,7 @@ class Layer:
     ) -> None:
         if len(self._checks) >= _MOST_CHECKS:
             self._checks.clear()
-        if trial.status != "failed":  # it may have been short of memory
+        if trial.status in ("ok", "wrong"):  # others depend on free memory, or on the call
             self._checks[_check_key(problem, conditions, terms, trial.name)] = trial
 
     def forget_checks(self) -> None:

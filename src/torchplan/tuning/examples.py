@@ -57,6 +57,8 @@ class Example:
         if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
             model = model.module  # ranks make different numbers of calls, so none may synchronize
         records = backward or self.differentiates
+        if backward:  # in training, stock casts its weights anew in each step
+            torch.clear_autocast_cache()
         with torch.inference_mode(False) if records else contextlib.nullcontext():
             args, kwargs = map_leaves(_fresh, self._arguments)
 

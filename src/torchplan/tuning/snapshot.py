@@ -12,6 +12,7 @@ from typing import IO, Any
 import torch
 from torch import Tensor, nn
 
+from torchplan import machine
 from torchplan.attaching.attach import is_ours
 from torchplan.native import memory, private
 from torchplan.tuning import reach
@@ -19,17 +20,25 @@ from torchplan.tuning import reach
 _PIECE = 256 << 10  # bytes
 
 
+def _has_room(tensor: Tensor) -> bool:
+    """Copies leave half of a card free, for the model to run in."""
+    if not tensor.is_cuda:
+        return True
+    total = torch.cuda.get_device_properties(tensor.device).total_memory
+    return machine.free_on_card(tensor.device) - tensor.nbytes > total // 2
+
+
 class _SavedTensor:
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._memory = tensor, tensor.detach()
-        self._values = self._memory.clone()
+        self._values = self._memory.to(tensor.device if _has_room(tensor) else "cpu", copy=True)
 
     def restore(self) -> None:
         tensor = self._tensor
         with torch.inference_mode(tensor.is_inference()), torch.no_grad():
             if tensor.is_leaf and not tensor.is_set_to(self._memory):
                 tensor.data = self._memory
-            if not _same(self._memory, self._values):
+            if not _same(self._memory, self._values.to(self._memory.device)):
                 # A parameter's version must rise, for packed weights. Other tensors may be saved
                 # in a graph of the user's, which is right again once the values are back.
                 (tensor if isinstance(tensor, nn.Parameter) else tensor.data).copy_(self._values)
@@ -80,10 +89,11 @@ class _RandomState:
         numpy = sys.modules.get("numpy")
         self._numpy = numpy.random.get_state() if numpy else None
 
-    def restore(self) -> None:
+    def restore(self, cards: bool) -> None:
+        """Setting a card's generator has cuDNN's next RNN rebuild its state for dropout."""
         random.setstate(self._python)
         torch.set_rng_state(self._cpu)
-        if self._cuda is not None:
+        if cards and self._cuda is not None:
             torch.cuda.set_rng_state_all(self._cuda)
         if self._numpy is not None:
             sys.modules["numpy"].random.set_state(self._numpy)
@@ -135,7 +145,7 @@ class Snapshot:
             restore()
         for tensor, _ in self._gradients:
             tensor.grad = None
-        self._random.restore()
+        self._random.restore(cards=weights)
 
 
 def _restorers_of(value: Any, spill: IO[bytes] | None) -> Iterator[Callable[[], object]]:

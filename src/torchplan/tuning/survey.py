@@ -8,9 +8,11 @@ back.
 import contextlib
 import math
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import torch
 
 from torchplan.candidate import STOCK
 from torchplan.candidates import OPERATIONS
@@ -107,10 +109,13 @@ class Survey(Observer):
 
         return solver
 
-    def lookout(self) -> Any:
+    @contextlib.contextmanager
+    def lookout(self) -> Iterator[None]:
         """A context in which TorchScript and C++ code are caught using a held tensor, and in which
-        the results of convolutions are followed."""
-        return gate.tolerating(private.operator_watcher(self._operator_gets))
+        the results of convolutions are followed. The gate stays open on this thread alone."""
+        watcher = gate.tolerating(private.operator_watcher(self._operator_gets))
+        with torch.autograd.set_multithreading_enabled(False), watcher:
+            yield
 
     def _operator_gets(self, operator: Any, args: Any, kwargs: Any) -> Any:
         if not self._saw_images:

@@ -99,16 +99,24 @@ class Math(_Backend):
 
 
 class _Fused(_Backend):
-    """These take [batch][head][position][feature], with dense features and equal heads."""
+    """These take [batch][head][position][feature], with dense features."""
 
     def attend(self, problem: AttentionProblem, tensors: list[Tensor], *rest: Any) -> Tensor:
         raise NotImplementedError
 
-    def run(self, problem: AttentionProblem, *operands: Any) -> Tensor:
-        query, key, value, mask, dropout, scale = operands
-        if problem.repeats > 1:
+    def _takes_groups(self, problem: AttentionProblem) -> bool:
+        """Whether query heads can share keys and values without a copy."""
+        return problem.device == "cuda" and self.name != "aten.efficient"
+
+    def workspace(self, problem: AttentionProblem) -> int:
+        repeats = problem.repeats * (problem.repeats > 1 and not self._takes_groups(problem))
+        rows = repeats * math.prod(problem.key[:-2]) * problem.keys
+        return problem.itemsize * rows * (problem.key[-1] + problem.value_size)
+
+    def _laid_out(self, problem: AttentionProblem, operands: Any) -> tuple[list[Tensor], Any]:
+        query, key, value, mask, *_ = operands
+        if problem.repeats > 1 and not self._takes_groups(problem):
             key, value = (each.repeat_interleave(problem.repeats, -3) for each in (key, value))
-        tensors = [_four_axes(each) for each in (query, key, value)]
         if (mask := _additive(mask, query)) is not None:
             mask = mask.expand(*mask.shape[:-1], key.shape[-2])
             if query.is_cuda:
@@ -117,6 +125,17 @@ class _Fused(_Backend):
             elif query.dtype == torch.float64 or mask.stride(-1) != 1:
                 mask = mask.to(torch.promote_types(mask.dtype, query.dtype)).contiguous()
             mask = _four_axes(mask.expand(*query.shape[:-1], -1))
+        return [_four_axes(each) for each in (query, key, value)], mask
+
+    def refusal_of(self, problem: AttentionProblem, operands: tuple[Any, ...]) -> str:
+        if problem.device == "cpu":
+            return ""
+        with torch.set_grad_enabled(problem.direction == "backward"):
+            allowed = self._can_use(problem, *self._laid_out(problem, operands), operands[4])
+        return "" if allowed else "PyTorch does not let it run this call on this GPU"
+
+    def run(self, problem: AttentionProblem, *operands: Any) -> Tensor:
+        (tensors, mask), (dropout, scale) = self._laid_out(problem, operands), operands[4:]
         if problem.device != "cpu" and not self._can_use(problem, tensors, mask, dropout):
             message = f"PyTorch does not let {self.name} run this call of {problem}, so stock does."
             warnings.warn(message, FallbackWarning, stacklevel=2)
@@ -128,7 +147,8 @@ class _Fused(_Backend):
         self, problem: AttentionProblem, tensors: list[Tensor], mask: Any, dropout: float
     ) -> bool:
         """Some of torch's limits are on what no problem has, such as the rate of dropout."""
-        arguments: Any = (*tensors, mask, dropout, problem.causal, False)
+        grouped = tensors[0].shape[1] != tensors[1].shape[1]
+        arguments: Any = (*tensors, mask, dropout, problem.causal, grouped)
         return _CAN_USE[self.name](torch.backends.cuda.SDPAParams(*arguments))
 
     def _gpu_refusals(self, problem: AttentionProblem, widest: int | None) -> Iterator[str]:
@@ -196,7 +216,7 @@ class Cudnn(_Fused):
 
     def refusals(self, problem: AttentionProblem) -> Iterator[str]:
         yield from self._absence(private.attention_cudnn and torch.backends.cudnn.is_available())
-        yield from self._gpu_refusals(problem, widest=128)
+        yield from self._gpu_refusals(problem, widest=256)
         if problem.mask == "learnt":
             yield "cannot give the mask a gradient"
 

@@ -1,7 +1,8 @@
-"""The float64 answer for a sample of heads and queries, which costs time linear in the length."""
+"""The float64 answer for a sample of heads and queries: all the scores would not fit in memory."""
 
 import math
 import random
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,5 +58,44 @@ def sampling_judge(problem: AttentionProblem, operands: Operands) -> Judge:
         if not isinstance(result, Tensor) or (result.shape, result.dtype, result.device) != kind:
             return math.inf
         return accuracy.relative_error(sample(result), expected)
+
+    return error_of
+
+
+def judge_of_gradients(
+    problem: AttentionProblem, operands: Operands, reference: Callable[..., Tensor]
+) -> Judge:
+    """On the first and the last head of keys, each with the queries that share it."""
+    *tensors, mask, dropout, scale = operands
+    query, heads = tensors[0], problem.key[-3]
+    seed = accuracy.pattern_like(query.new_empty(()).expand(*query.shape[:-1], problem.value_size))
+
+    def part(tensor: Tensor, last: bool) -> Tensor:
+        for axis in range(-tensor.dim(), -2):
+            size = tensor.shape[axis]
+            count = max(size // heads, 1) if axis == -3 else 1
+            tensor = tensor.narrow(axis, (size - count) * last, count)
+        return tensor
+
+    expected = []
+    for last in (False, True):
+        wide = [part(it.detach(), last).double().requires_grad_(it.requires_grad) for it in tensors]
+        own = None if mask is None else part(mask, last)
+        own = own.double() if own is not None and own.is_floating_point() else own
+        with torch.enable_grad():
+            output = reference(*wide, own, dropout, scale)
+        leaves = [it for it in wide if it.requires_grad]
+        gradients = torch.autograd.grad(output, leaves, part(seed, last).double())
+        expected.append(([output.detach()], [*gradients]))
+    kind = (seed.shape, seed.dtype)
+
+    def error_of(actual: Any) -> float:
+        if (actual[0][0].shape, actual[0][0].dtype) != kind:
+            return math.inf
+        return max(
+            accuracy.joint_error([part(it, bool(last)) for it in got], wanted)
+            for last, both in enumerate(expected)
+            for got, wanted in zip(actual, both, strict=True)
+        )
 
     return error_of

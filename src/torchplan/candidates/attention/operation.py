@@ -12,7 +12,7 @@ from torch import Tensor
 from torchplan.accuracy import noise_like
 from torchplan.candidate import Candidate
 from torchplan.candidates.attention.backends import SWITCHES, call
-from torchplan.candidates.attention.judging import sampling_judge
+from torchplan.candidates.attention.judging import judge_of_gradients, sampling_judge
 from torchplan.candidates.attention.problem import AttentionProblem
 from torchplan.candidates.calls import same_floats
 from torchplan.native import private
@@ -21,6 +21,7 @@ from torchplan.operation import Dispatch, Joint, Judge, Operands, Options
 from torchplan.problem import Layout
 
 _EDGES = ((1, 37), (5, 5), (35, 150))  # queries and keys, for checking a range
+_MANY_SCORES = 1 << 22
 _BACKENDS = dict(enumerate(("aten.math", "aten.flash", "aten.efficient", "cudnn")))
 
 
@@ -99,7 +100,9 @@ class Attention(Joint[AttentionProblem]):
     def conformer(
         self, problem: AttentionProblem, layout: Layout, operands: Operands
     ) -> Callable[[Any], Any]:
-        if problem.stock in ("aten.math", "unknown"):
+        # Each step of decoding has a new signature, and must not run stock to learn its strides.
+        decodes = problem.input[-2] == 1 and problem.device != "cpu" and operands[0].is_contiguous()
+        if decodes or problem.stock in ("aten.math", "unknown"):
             return lambda result: relayout(result, "contiguous")
         if (problem.device, problem.direction) == ("cpu", "forward"):
             query, key, value, mask, *rest = operands  # one key gives the same strides
@@ -117,8 +120,15 @@ class Attention(Joint[AttentionProblem]):
             return run(*operands)
 
     def judge(self, problem: AttentionProblem, operands: Operands) -> Judge:
-        judge = sampling_judge if problem.direction == "forward" else super().judge
-        return judge(problem, operands)
+        if problem.direction == "forward":
+            return sampling_judge(problem, operands)
+        if (
+            math.prod(problem.scores) > _MANY_SCORES
+            and problem.mask != "learnt"
+            and problem.key[2:]
+        ):
+            return judge_of_gradients(problem, operands, self.reference(problem))
+        return super().judge(problem, operands)
 
     def reference(self, problem: AttentionProblem) -> Callable[..., Any]:
         """Not stock, which the user's flags may leave without a float64 backend."""

@@ -28,6 +28,8 @@ from torchplan.problem import Layout, Shape
 
 _FEW_OVERLAPS, _MOST_OVERLAPS = 4, 64
 
+_MOST_LAUNCHES = 64  # on a GPU, for a candidate to be worth timing
+
 
 def _piece(problem: ConvProblem, box: Shape) -> ConvProblem:
     """The plain, unpadded problem for a box of images and positions."""
@@ -107,7 +109,8 @@ def _inner(piece: ConvProblem, most: int | None) -> ConvCandidate:
 def _need(piece: ConvProblem, most: int | None) -> int:
     sums = [piece.weight] * (piece.direction == "grad_weight")
     inner = _inner(piece, most)
-    own = max(inner.workspace(piece), stock.reorder_workspace(piece) * (inner.name == "torch"))
+    reorders = inner.name == "torch" and piece.device == "cpu"
+    own = max(inner.workspace(piece), stock.reorder_workspace(piece) if reorders else 0)
     return own + piece.bytes_of(piece.input, piece.output, *sums)
 
 
@@ -142,7 +145,11 @@ class Chunked(_Piecewise):
             return ""
         if self._most is None or stock.Stock().workspace(problem) <= 8 * self._most:
             return "it only saves memory"
-        return ""
+        sizes = zip((problem.small[0], *problem.small[2:]), self.box(problem), strict=True)
+        pieces = math.prod(-(-size // each) for size, each in sizes)
+        return f"it needs {pieces} launches" * (
+            problem.device == "cuda" and pieces > _MOST_LAUNCHES
+        )
 
     def workspace(self, problem: ConvProblem) -> int:
         box = self.box(problem)

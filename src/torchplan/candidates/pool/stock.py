@@ -86,7 +86,13 @@ class Stock(Candidate[PoolProblem]):
             return True
         if problem.size:
             return problem.style == "adaptive_avg" and set(problem.size) == {1}
-        return problem.op not in _ATOMIC
+        if problem.op not in _ATOMIC:
+            return True
+        axes = zip(
+            problem.kernel, problem.stride, problem.dilation or (1,) * problem.rank, strict=True
+        )
+        apart = all(step > gap * (size - 1) for size, step, gap in axes)  # so no two sums meet
+        return apart or (problem.style == "max" and torch.are_deterministic_algorithms_enabled())
 
     def run(self, problem: PoolProblem, *operands: Any) -> Any:
         if problem.direction == "forward":

@@ -41,7 +41,8 @@ def looks_random(tensors: list[Tensor]) -> bool:
         return False  # neighbours are alike, as in images, sound and positions
     values, standard = values.sort().values, standard.sort().values
     uniform = (values - values[0]) / (values[-1] - values[0])
-    return _follows(values, uniform) or _follows(values, torch.special.ndtr(standard))
+    floats = tensors[0].is_floating_point()
+    return _follows(values, uniform) or (floats and _follows(values, torch.special.ndtr(standard)))
 
 
 def doubts(examples: list[Example], inputs: int) -> Iterator[str]:

@@ -62,7 +62,8 @@ def options_for(
         cause = sum(local[unit][name] for unit, name in probe.narrow.items())
         factor = effect / repeats / cause if cause else 0.0
         for unit in group:
-            errors = local[unit].items()
+            # What these outputs do not show, others may: such a layer gets its most precise.
+            errors = sorted(local[unit].items(), key=lambda it: it[1])[: None if effect else 1]
             options[unit] = [Option(name, savings[unit][name], factor * it) for name, it in errors]
     probe.narrow, probe.stops_at_last = {}, False
     return options
