@@ -83,7 +83,8 @@ class Trials {
     const std::string inner = name.starts_with(kUpcast) ? name.substr(kUpcast.size()) : name;
     for (const std::string& family : rules.exclude.value_or(std::vector<std::string>())) {
       if (belongs(name, family) || belongs(inner, family)) throw Error(family + " is excluded");
-      const bool library = family == "aten" || family == "onednn" || family == "cudnn";
+      const bool library =
+          family == "aten" || family == (problem_.device.is_cuda() ? "cudnn" : "onednn");
       if (inner == kStock && library) throw Error("it may use " + family + ", which is excluded");
     }
     const Kernel kernel = prepare(name, problem_, channels_last_);
@@ -166,12 +167,13 @@ struct Route {
   std::string name, gradient_pin;
   Kernel kernel;
   ConvOptions steps;
-  bool channels_last;
+  bool channels_last, reads_all_weights;
   PackedWeights packed;
 
   at::Tensor run(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
     const at::NoGradGuard no_grad;
-    return relayout(kernel.run(input, packed.get(kernel, weight), bias), channels_last);
+    return relayout(kernel.run(input, packed.get(kernel, weight, reads_all_weights), bias),
+                    channels_last);
   }
 };
 
@@ -256,6 +258,7 @@ at::Tensor Plan::convolve(const std::string& layer, const at::Tensor& input,
     const Entrant best = choose(trials, terms, state_->file.on_miss(), where);
     route.name = best.name, route.kernel = best.kernel, route.gradient_pin = terms.gradient_pin;
     route.steps = problem.steps, route.channels_last = channels_last;
+    route.reads_all_weights = state_->file.reads_all_weights();
   }
   state_->ran[layer] = route.name;
   lock.unlock();

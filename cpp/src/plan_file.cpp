@@ -41,6 +41,7 @@ Json read_json(const std::string& path) {
   if (size > kMostPlanBytes) throw Error("it is not a file of at most 32 MiB");
   std::string text(std::max<std::streamoff>(size, 0), '\0');
   if (!file.seekg(0).read(text.data(), std::ssize(text))) throw Error("it cannot be read");
+  if (text.find('\0') < 4) throw Error("it is in UTF-16 or UTF-32. For C++, save it as UTF-8");
   return Json::parse(text);
 }
 
@@ -85,6 +86,7 @@ PlanFile::PlanFile(const std::string& path) try {
     throw Error(c10::str("it has format version ", version, ", and this release reads 1 to 2"));
   }
   on_miss_ = file["settings"]["on_miss"].text("tune");
+  reads_all_weights_ = file["settings"]["weight_check"].text() == "full";
   rules_ = rules_from(file["settings"]["rules"]);
   for (const Json& layer : file["layers"].items()) layers_[layer.key()] = layer_from(layer);
 } catch (const Error& cause) {

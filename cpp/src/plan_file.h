@@ -29,6 +29,7 @@ class PlanFile {
   explicit PlanFile(const std::string& path);
 
   const std::string& on_miss() const { return on_miss_; }
+  bool reads_all_weights() const { return reads_all_weights_; }
   Terms terms(const std::string& layer, const Problem&, bool channels_last, bool training) const;
 
  private:
@@ -50,6 +51,7 @@ class PlanFile {
   static Layer layer_from(const Json&);
 
   std::string on_miss_ = "tune";
+  bool reads_all_weights_ = false;
   Rules rules_;
   std::map<std::string, Layer> layers_;
 };

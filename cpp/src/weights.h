@@ -11,11 +11,12 @@
 namespace torchplan {
 
 // For one kernel. A change shows in a weight's address, in its version, or in its values: all of
-// them if they are few, or else a witness in every filter and every input channel.
+// them if they are few, pruned or have no version, or else a witness in every filter and every
+// input channel.
 class PackedWeights {
  public:
   // What the kernel's `run` takes in place of the weight.
-  at::Tensor get(const Kernel&, const at::Tensor& weight);
+  at::Tensor get(const Kernel&, const at::Tensor& weight, bool in_full = false);
   void clear();
 
  private:

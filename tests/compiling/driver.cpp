@@ -71,6 +71,16 @@ IValue rewrite(Arguments it) {
   return tuple(first, doubled, (weight.data().neg_(), run()));
 }
 
+// The result after one element was written to behind the version's back.
+IValue poke(Arguments it) {
+  const torchplan::Plan plan = plan_at(it[0]);
+  const at::Tensor weight = tensor(it[2]).clone();
+  const auto run = [&] { return plan.convolve("", tensor(it[1]), weight, {}, options(it[3])); };
+  run();
+  weight.data_ptr<float>()[it[4].toInt()] = 50;
+  return run();
+}
+
 // Pairs of ours and stock's, for each kind of padding and module.
 IValue modules(Arguments) {
   using namespace torch::nn;
@@ -104,8 +114,8 @@ IValue engine(Arguments it) {
 
 int main(int, char** arguments) {
   const std::map<std::string, IValue (*)(Arguments)> kinds = {
-      {"chain", chain},     {"package", package}, {"convolve", convolve},
-      {"rewrite", rewrite}, {"modules", modules}, {"engine", engine}};
+      {"chain", chain}, {"package", package}, {"convolve", convolve}, {"rewrite", rewrite},
+      {"poke", poke},   {"modules", modules}, {"engine", engine}};
   std::ifstream file(arguments[1], std::ios::binary);
   const IValue jobs = torch::jit::pickle_load({std::istreambuf_iterator<char>(file), {}});
   std::vector<IValue> results;

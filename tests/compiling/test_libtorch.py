@@ -241,6 +241,36 @@ def test_a_twin_on_avx2_runs_as_its_original(cpp, tmp_path):
     assert_close(ran[1], layer(x))
 
 
+@pytest.mark.parametrize(
+    ("channels", "check", "pruned"),
+    [(48, "full", False), (24, "sample", False), (48, "sample", True)],
+)
+def test_weights_are_read_in_full_if_asked_small_or_pruned(cpp, tmp_path, channels, check, pruned):
+    plan = torchplan.pin(conv(channels), "*", "direct")
+    path = saved(plan, tmp_path, lambda tree: tree["settings"].update(weight_check=check))
+    x, weight = image(channels), conv(channels).weight.detach()
+    weight *= torch.rand(weight.shape) > 0.9 * pruned
+    (result,) = cpp(("poke", path, x, weight, PADDED, 1000))
+    weight.view(-1)[1000] = 50
+    assert_close(result, F.conv2d(x, weight, padding=1))
+
+
+def test_excluding_a_library_of_another_device_leaves_stock(cpp, tmp_path):
+    layer, x = conv().eval(), image()
+    torchplan.tune(layer, x, budget=0, on_miss="error")
+    (ran,) = cpp(
+        convolving(saved(torchplan.require(layer, "*", exclude="cudnn"), tmp_path), "", layer, x)
+    )
+    assert ran[0] == "torch"
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-be", "utf-32"])
+def test_a_plan_in_a_wide_encoding_names_the_cause(cpp, tmp_path, encoding):
+    path = Path(saved(torchplan.pin(conv(), "*", "direct"), tmp_path))
+    path.write_text(path.read_text(), encoding)
+    assert "save it as UTF-8" in cpp(convolving(str(path), "", conv(), image()))[0]
+
+
 def test_modules_of_every_kind(cpp):
     (pairs,) = cpp(("modules",))
     assert_close(*zip(*pairs, strict=True))
