@@ -65,13 +65,23 @@ def sample_of(tensor: Tensor, count: int) -> Tensor:
 
 
 def digest_of(module: nn.Module) -> str:
-    """Of the values of its weights and buffers, whatever their device and layout."""
-    sums: list[int] = []
-    for tensor in (it for it in module.state_dict().values() if type(it) is Tensor):
-        if tensor.is_floating_point() and tensor.layout is torch.strided and not tensor.is_meta:
+    """Of its weights and its norms' statistics, whatever their device and layout.
+
+    A sum shows a change to a few values, and a sample one to all of them.
+    """
+    statistics = (
+        it
+        for name, it in module.named_buffers()
+        if ".running_" in f".{name}" and not nn.parameter.is_lazy(it)
+    )
+    weights = (it for it in module.parameters() if not nn.parameter.is_lazy(it))
+    found: list[int] = []
+    for tensor in (it.detach() for it in (*weights, *statistics)):
+        plain = type(tensor) is Tensor and tensor.layout is torch.strided and not tensor.is_meta
+        if plain and tensor.is_floating_point():
             bits = tensor.float().contiguous().view(-1).view(torch.int32)
-            sums += (int(part.sum(dtype=torch.int32)) for part in bits.tensor_split(3))
-    return f"{zlib.crc32(repr(sums).encode()):08x}"
+            found += [int(bits.sum(dtype=torch.int32)), *bits[:: len(bits) // 61 + 1].tolist()]
+    return f"{zlib.crc32(repr(found).encode()):08x}"
 
 
 def has_denormals(tensor: Tensor) -> bool:

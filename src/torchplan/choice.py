@@ -85,6 +85,7 @@ class ErrorBound(
     """What max_error asked, and what tuning found. Gains are estimates, over full precision."""
 
     max_error: _Size
+    modules: int = 0  # of the model whose outputs it is for. A part of that has fewer
     metric: str = ""  # the name of the user's function, if that measures the error
     error: float | None = None  # the largest on any example. None if nothing was narrowed
     gain: _Size = 1.0

@@ -1,5 +1,6 @@
 import itertools
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,6 +41,7 @@ def test_a_larger_budget_goes_at_least_as_far_whatever_the_errors(errors, budget
 def test_scattered_errors_leave_more_room_for_the_rare_input():
     assert frontier.rare([0.009, 0.01, 0.011]) < 0.02 < frontier.rare([0.001, 0.002, 0.01])
     assert frontier.rare([0.0, 0.1, 0.1]) == frontier.rare([0.1, 0.2]) == 0
+    assert frontier.rare([2e-7] * 4 + [0.02] * 4) == pytest.approx(0.02)
 
 
 def test_random_examples_are_told_from_real_ones():

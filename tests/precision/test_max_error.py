@@ -20,6 +20,7 @@ from torchplan.attaching.attach import router_of
 from torchplan.native import extension
 from torchplan.planning.bench import Bench
 from torchplan.tuning import verdict
+from torchplan.verbs.check import misfits
 
 pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("error::torchplan.PlanWarning")]
 
@@ -233,6 +234,7 @@ def test_a_processor_without_the_instructions_gets_a_more_precise_candidate(tmp_
     with pytest.warns(torchplan.FallbackWarning, match="VNNI instructions. More precise"):
         torchplan.apply(model, path)
     assert set(precisions(model).values()) == {"int16"}
+    assert "VNNI" in misfits(torchplan.Plan.load(path), None, None)[0]
     path.write_text(path.read_text().replace("int8.vnni", "int3"))
     with pytest.raises(torchplan.PlanError, match=r"narrow: 'int3' is none of int16"):
         torchplan.apply(model, path)
@@ -276,6 +278,7 @@ def test_doubtful_examples_get_a_warning(examples, complaint):
         ({"metric": max}, "Give max_error too"),
         ({"max_error": 0.1, "metric": "cosine"}, "a function of two outputs"),
         ({"max_error": 0.1, "metric": lambda ours: 0}, "must give one number"),
+        ({"max_error": 0.1, "metric": lambda *both: F.cosine_similarity(*both).min()}, "1 minus"),
         ({"max_error": 0.1, "metric": torch.sub}, "must give one number"),
     ],
 )
@@ -284,6 +287,68 @@ def test_bad_arguments_leave_the_model_as_it_was(options, complaint):
     with pytest.raises(torchplan.UsageError, match=complaint):
         torchplan.tune(model, *inputs(), **options)
     assert router_of(model) is None
+
+
+def test_a_bound_is_for_one_module_alone():
+    model, stock, _ = tuned(0.2)
+    with pytest.warns(torchplan.PlanWarning, match="go back to full precision"):
+        assert torchplan.tune(model.loud, *inputs()).outcome.bound is None
+    assert precisions(model)["loud"] == "float32" and error(model, stock) < 0.2
+    with pytest.warns(torchplan.PlanWarning, match="no longer holds"):
+        torchplan.tune(model.last, *inputs(), max_error=0.2)
+
+
+@pytest.mark.parametrize(
+    "change", [lambda it: it.mul_(2), torch.Tensor.neg_, lambda it: it.copy_(it.flip(1))]
+)
+@torch.no_grad()
+def test_a_change_to_a_layer_that_is_not_narrowed_voids_the_bound_too(change):
+    torchplan.pin(model := Branches(), "last", "gemm")
+    tuned(0.2, model)
+    model(x := inputs(1)[0])
+    change(model.last.weight)
+    with pytest.warns(torchplan.PlanWarning, match="bound no longer holds"):
+        model(x)
+
+
+def test_a_buffer_that_each_call_changes_is_no_change_of_weights():
+    def forward(module, x):
+        module.seen += 1
+        return F.linear(x, module.weight)
+
+    model = Call(forward, weight=torch.randn(64, 64)).eval()
+    model.register_buffer("seen", torch.zeros(()))
+    model, stock, _ = tuned(0.2, model)
+    assert 1e-3 < error(model, stock) < 0.2
+
+
+def test_held_out_labels_answer_for_their_scores_too():
+    parts = {name: nn.Linear(64, 64) for name in ("one", "two", "last")}
+    model = Call(lambda m, x, gain: m.last(m.one(x) + gain * m.two(x)), **parts).eval()
+    calls = [(x, torch.tensor(1.0 if at == 1 else 0.01)) for at, x in enumerate(inputs(4, (2, 64)))]
+    examples = [lambda m, it=it: (m(*it).argmax(-1), 0.5) for it in calls]
+    model, stock, plan = tuned(0.002, model, examples)
+    with torch.no_grad():
+        assert relative_error(model(*calls[1]), stock(*calls[1])) <= 0.002
+    assert 0 < plan.outcome.bound.error <= 0.002
+
+
+def test_examples_of_two_kinds_narrow_the_layers_of_both():
+    towers = Call(lambda m, x, which: getattr(m, which)(x), a=Branches(), b=Branches()).eval()
+    examples = [*zip(inputs(8), "aaaabbbb", strict=True)]
+    assert tuned(0.2, towers, examples)[2].outcome.narrowed == {"int8": 6}
+    torchplan.pin(towers, "a", "gemm")
+    assert tuned(0.2, towers, examples)[2].outcome.narrowed == {"int8": 3}
+
+
+def test_a_narrow_pin_is_not_passed_off_as_within_the_bound():
+    model, _, _ = tuned(0.002)
+    with pytest.warns(torchplan.PlanWarning, match="without this pin"):
+        torchplan.pin(model, "loud", "int8")
+    with pytest.warns(
+        torchplan.PlanWarning, match=r"pins narrow some layers, and those err by 0\.0"
+    ):
+        torchplan.tune(model, *inputs())
 
 
 def test_it_needs_examples_and_time():

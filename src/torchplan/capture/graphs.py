@@ -82,6 +82,7 @@ class _Capture:
 
     def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
         guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
+        tree.routers[""].layer.mind_weights()
         if tree.obstacle() or tree.describe(self.trace.reads) != self.trace.description:
             return _Look(guard, roles)
         run = last.run if last and [*map(id, roles)] == [*map(id, last.roles)] else None

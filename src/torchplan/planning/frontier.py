@@ -28,6 +28,8 @@ class Move(NamedTuple):
 _FULL = Option("", 0.0, 0.0)
 _LEAST_VARIANCE = 1e-30
 _FEWEST, _DEVIATIONS = 3, 3
+_UNTOUCHED = 100  # an error so many times below the largest has met no narrow layer
+_RAREST = 5  # times the largest. Errors that suggest more are of several kinds of input
 
 
 def _hull(layer: Hashable, options: Sequence[Option]) -> Iterator[Move]:
@@ -61,12 +63,14 @@ def rare(errors: Sequence[float]) -> float:
 
     One text can magnify BERT's errors twenty times as much as the next.
     """
-    if len(errors) < _FEWEST or not all(0 < it < math.inf for it in errors):
+    most = max(errors, default=0.0)
+    errors = [it for it in errors if it > most / _UNTOUCHED]
+    if len(errors) < _FEWEST or most == math.inf:
         return 0.0
     logs = sorted(map(math.log, errors))
     middle, upper = statistics.median(logs), logs[-(len(logs) // 2) :]
     spread = statistics.fmean((it - middle) ** 2 for it in upper) ** 0.5  # small ones tell nothing
-    return math.exp(min(middle + _DEVIATIONS * spread, 700))
+    return min(math.exp(min(middle + _DEVIATIONS * spread, 700)), _RAREST * most)
 
 
 def furthest(count: int, passes: Callable[[int], bool]) -> int:

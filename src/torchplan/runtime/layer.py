@@ -15,7 +15,7 @@ from torch.profiler import record_function
 from torchplan import accuracy
 from torchplan.candidate import FUSED, STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS, candidates_for, is_registered, stock_for
-from torchplan.choice import AUTO, Choice, LayerPlan, Settings
+from torchplan.choice import AUTO, Choice, ErrorBound, LayerPlan, Settings
 from torchplan.errors import FallbackWarning, PlanError, PlanWarning, RuleError
 from torchplan.native import private
 from torchplan.native.cudnn.gpu import is_capturing
@@ -230,28 +230,38 @@ class Layer:
             else step
         )
 
-    def _minding_weights(self, kernel: Kernel, problem: Problem) -> Kernel:
-        """Warns now, and whenever it packs, if the error was measured on other weights."""
-        own, pack = weakref.proxy(self), kernel.pack
+    def own_bound(self) -> ErrorBound | None:
+        """The max_error on its module's outputs, and not on those of a model around it."""
+        bound, module = self.settings.bound, self.module()
+        return (
+            bound
+            if bound and module is not None and bound.modules <= len([*module.modules()])
+            else None
+        )
 
-        def look() -> None:
-            module, measured = own.module(), own.plan.weights
-            if (
-                measured
-                and OTHER_WEIGHTS not in own.warned
-                and accuracy.digest_of(module) != measured
-            ):
-                own.warn_once(
-                    OTHER_WEIGHTS, OTHER_WEIGHTS.format(name_layer(own.name)), PlanWarning
+    def mind_weights(self) -> None:
+        """Warns if its weights are not those that max_error was measured on."""
+        bound, module = self.own_bound(), self.module()
+        measured = (bound and bound.weights) or self.plan.weights
+        if measured and module is not None and OTHER_WEIGHTS not in self.warned:
+            with private.unobserved():
+                same = accuracy.digest_of(module) == measured
+            if not same:
+                self.warn_once(
+                    OTHER_WEIGHTS, OTHER_WEIGHTS.format(name_layer(self.name)), PlanWarning
                 )
+
+    def _minding_weights(self, kernel: Kernel, problem: Problem) -> Kernel:
+        """Does so now, and whenever the kernel packs."""
+        own, pack = weakref.proxy(self), kernel.pack
 
         def look_and_pack(weight: Tensor) -> Tensor:
             assert pack
-            look()
+            own.mind_weights()
             return pack(weight)
 
         if not (problem.device == "cuda" and is_capturing()):
-            look()
+            self.mind_weights()
         return (
             kernel._replace(pack=look_and_pack)
             if pack and not problem.packs_in_each_call

@@ -155,6 +155,8 @@ class _Bound:
             and all(map(operator.is_, weights, binding.weights))
             and binding.guard.holds(None, get_num_threads())
         ):
+            if binding:
+                self._layers.root.mind_weights()
             self._binding = binding = None  # so that old and new packed weights do not add up
             given = dict(zip(lowered.weights, weights, strict=True))
             binding = lowered.program.bind(given)

@@ -32,7 +32,9 @@ class Answers(NamedTuple):
         return [*(value.data for value in self.values if value), *self.gradients]
 
     def floats(self) -> list[Tensor]:
-        return [it.data for it in self.values if it and it.data.is_floating_point()]
+        """Without single numbers, which beside labels may be anything."""
+        arrays = (it.data for it in self.values if it and (it.data.dim() or not it.converted))
+        return [it for it in arrays if it.is_floating_point()]
 
 
 class Gap(NamedTuple):
@@ -125,13 +127,14 @@ def drop_what_varies(expected: list[Answers], run_again: Callable[[], list[Answe
                     first.values[at] = None
 
 
-def gap_between(actual: list[Answers], expected: list[Answers]) -> Gap:
+def gap_between(actual: list[Answers], expected: list[Answers], ties: float = _TIES) -> Gap:
     """Over all examples."""
     outputs: list[float | None] = []
     gradients = []
     for got, wanted in zip(actual, expected, strict=True):
         same_count = len(got.values) == len(wanted.values)
-        outputs += map(_error, got.values, wanted.values) if same_count else [math.inf]
+        pairs = zip(got.values, wanted.values, strict=False)
+        outputs += [_error(*pair, ties) for pair in pairs] if same_count else [math.inf]
         if got.gradients or wanted.gradients:
             gradients.append(accuracy.joint_error(got.gradients, wanted.gradients))
     return Gap(_largest(outputs), _largest(gradients))
@@ -141,7 +144,7 @@ def _largest(errors: Iterable[float | None]) -> float | None:
     return max((error for error in errors if error is not None), default=None)
 
 
-def _error(actual: Value | None, expected: Value | None) -> float | None:
+def _error(actual: Value | None, expected: Value | None, ties: float = _TIES) -> float | None:
     if actual is None or expected is None:
         return None
     got, wanted = actual.data, expected.data
@@ -151,4 +154,4 @@ def _error(actual: Value | None, expected: Value | None) -> float | None:
     if not (error := accuracy.relative_error(got, wanted)):
         return 0.0 if expected.telling and wanted.numel() else None
     rounded = expected.converted and not wanted.is_floating_point()
-    return None if rounded and (got != wanted).sum() <= _TIES * wanted.numel() else error
+    return None if rounded and (got != wanted).sum() <= ties * wanted.numel() else error

@@ -101,7 +101,8 @@ def error_bound(
     max_error: Any, metric: Any, root: Layer, has_examples: bool
 ) -> tuple[ErrorBound | None, Any]:
     """With its metric. What is not given stays as it is in force."""
-    old = root.settings.bound
+    old, module = root.own_bound(), root.module()
+    assert module is not None
     is_number = isinstance(max_error, numbers.Real) and not isinstance(max_error, bool)
     if max_error is not None and not (is_number and 0 <= max_error < math.inf):
         raise UsageError(f"max_error must be a number from 0 up, such as 0.01, got {max_error!r}.")
@@ -121,7 +122,9 @@ def error_bound(
                 "holds. Pass metric again, or another max_error."
             )
     name = "" if metric is None else getattr(metric, "__name__", type(metric).__name__)
-    return ErrorBound(max_error=float(max_error), metric=name), metric
+    return ErrorBound(
+        max_error=float(max_error), modules=len([*module.modules()]), metric=name
+    ), metric
 
 
 def updated_settings(

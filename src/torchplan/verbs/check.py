@@ -6,6 +6,7 @@ from typing import Any
 import msgspec
 from torch import nn
 
+from torchplan.choice import Choice
 from torchplan.errors import Error, PlanWarning
 from torchplan.explaining.recorder import MISS
 from torchplan.machine import Machine
@@ -25,10 +26,11 @@ def misfits(plan: Plan, model: nn.Module | None, example: Any) -> list[str]:
         if then[name] != now[name]
     ]
     refused = [
-        f"{choice.candidate} cannot run {problem} in {name_layer(name)}: {reason}."
+        f"{candidate} cannot run {problem} in {name_layer(name)}: {reason}."
         for name, layer in data.layers.items()
         for problem, choice in layer.choices.items()
-        if (reason := why_not_here(problem, choice))
+        for candidate in filter(None, (choice.candidate, choice.narrow))
+        if (reason := why_not_here(problem, Choice(candidate)))
     ]
     if model is None or refused:
         return found + refused

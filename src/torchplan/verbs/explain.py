@@ -43,6 +43,7 @@ def explain(
     ):
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
         layers = rehearsal.layers
+        layers[""].mind_weights()
         recorder.prospects = None if rehearsal.backward else Prospects()
         rehearsal.install(recorder)
         seconds = _time_passes(rehearsal, recorder)
@@ -71,7 +72,7 @@ def explain(
         graphs=[*recorder.graphs.values()],
         outside_kernels=recorder.outside_kernels,
         draws=sorted(recorder.draws) if placement else [],
-        bound=layers[""].settings.bound,
+        bound=layers[""].own_bound(),
         prospects=recorder.prospects.gains(seconds) if recorder.prospects else [],
     )
     return Report(findings)

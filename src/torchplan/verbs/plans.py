@@ -53,7 +53,7 @@ def snapshot(model: nn.Module, outcome: Outcome | None = None, split: Split | No
     whole = {name: _with_own_rules(layer, layers[""].settings) for name, layer in layers.items()}
     plans = {name: plan for name, plan in whole.items() if plan}
     identities = {name: _identity(modules[name]) for name in plans}
-    settings = layers[""].settings
+    settings = msgspec.structs.replace(layers[""].settings, bound=layers[""].own_bound())
     data = PlanData(
         _type_name(model),
         _fingerprint(model),
@@ -179,8 +179,10 @@ def _placement_here(given: Placement, model: nn.Module) -> Placement:
 
 def refresh(model: nn.Module) -> None:
     """Drops the packed weights, so that the next call packs them from the weights as they are."""
-    for layer in wiring.layers_of(model).values():
+    layers = wiring.layers_of(model)
+    for layer in layers.values():
         layer.packed.clear()
+    layers[""].mind_weights()
 
 
 def reset(model: nn.Module) -> None:

@@ -12,12 +12,12 @@ from torch import nn
 from torchplan.attaching import wiring
 from torchplan.candidates import OPERATIONS, operation_of
 from torchplan.choice import AUTO, EVERY_OP, Pin, with_pins
-from torchplan.errors import FallbackWarning, RuleError, UsageError
+from torchplan.errors import FallbackWarning, PlanWarning, RuleError, UsageError
 from torchplan.native import private
 from torchplan.operation import FLOATS, Operation
 from torchplan.plan import Plan
 from torchplan.planning.race import winner
-from torchplan.planning.terms import name_layer, pin_applies
+from torchplan.planning.terms import Terms, name_layer, pin_applies
 from torchplan.problem import Direction, Problem
 from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
@@ -68,6 +68,9 @@ def pin(
         for layer in chosen:
             _check_module(layer)
             _choose_again(layer)
+        if all_layers[""].settings.bound and any(Terms(pin=it).lowers() for it in names.values()):
+            message = "max_error was measured without this pin, and may not hold. Tune again."
+            warnings.warn(message, PlanWarning, stacklevel=2)
         if set(names.values()) != {AUTO}:
             _warn_if_borrowed(chosen, all_layers)
     copies.pass_plan_on(model)

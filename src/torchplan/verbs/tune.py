@@ -2,6 +2,7 @@
 
 import logging
 import time
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,8 +10,8 @@ import msgspec
 from torch import nn
 
 from torchplan.attaching import wiring
-from torchplan.choice import OnMiss, WeightCheck
-from torchplan.errors import UsageError
+from torchplan.choice import ErrorBound, OnMiss, WeightCheck
+from torchplan.errors import PlanWarning, UsageError
 from torchplan.plan import Plan
 from torchplan.tuning import tuner
 from torchplan.tuning.rehearsal import rehearsing
@@ -73,8 +74,9 @@ def tune(
     with wiring.editing(model) as layers:
         root = layers[""]
         bound, metric = arguments.error_bound(max_error, metric, root, bool(examples))
+        if examples:
+            _replace_bound(layers, bound)
         for layer in layers.values():
-            layer.settings = msgspec.structs.replace(layer.settings, bound=bound)
             layer.settings = arguments.updated_settings(
                 layer.settings, rules, on_miss, weight_check
             )
@@ -88,3 +90,16 @@ def tune(
     if outcome:
         logging.getLogger("torchplan").info("Tuned %s: %s", type(model).__name__, outcome)
     return snapshot(model, outcome)
+
+
+def _replace_bound(layers: wiring.Layers, bound: ErrorBound | None) -> None:
+    """A max_error is for one module's outputs, and says nothing of its parts' or its owner's."""
+    root, message = layers[""], ""
+    if bound and root.settings.bound and not root.own_bound():
+        message = "This is part of a model with a max_error of its own, which no longer holds."
+    elif not bound and any(it.plan.narrows() for it in layers.values()):
+        message = "Layers that another module's max_error had narrowed go back to full precision."
+    if message:
+        warnings.warn(f"{message} Tune the whole model with max_error.", PlanWarning, stacklevel=3)
+    for layer in layers.values():
+        layer.settings = msgspec.structs.replace(layer.settings, bound=bound)

@@ -15,6 +15,8 @@ from torchplan.tuning.rehearsal import Rehearsal
 
 Metric = Callable[[Any, Any], Any]
 
+_ROUNDING = 1e-3  # of the metric itself
+
 
 class Measure:
     """It is made while the model runs as stock, and `expected` is what that gave before."""
@@ -26,6 +28,17 @@ class Measure:
         self.answers = dict(zip(examples, expected or rehearsal.run_all(), strict=True))
         self._results = {it: self._result_of(it) for it in examples if metric}
         self.last_results: dict[Example, Tensor] = {}  # for those whose outputs have no floats
+
+    def check_metric(self, max_error: float) -> None:
+        """While the model still runs as stock."""
+        if self._metric is None:
+            return
+        own = self.error_on(self._rehearsal.examples[0])
+        if not own <= max(max_error, _ROUNDING):
+            raise UsageError(
+                f"metric gives {own:g} for outputs that are equal, which is over max_error. It "
+                "must grow with the error: for a similarity, take 1 minus that."
+            )
 
     def _result_of(self, example: Example) -> Any:
         try:
@@ -42,7 +55,7 @@ class Measure:
         if self._metric:
             return self._by_metric(self._metric, example)
         answers = self._rehearsal.run(example)[1]
-        error = gap_between([answers], [self.answers[example]]).outputs or 0.0
+        error = gap_between([answers], [self.answers[example]], ties=0).outputs or 0.0
         if example in self.last_results and (last := last_result()) is not None:
             return max(error, accuracy.relative_error(last, self.last_results[example]))
         return error

@@ -10,6 +10,7 @@ from torchplan.candidates import NARROW
 from torchplan.choice import ErrorBound
 from torchplan.errors import PlanWarning
 from torchplan.planning.evidence import Timings
+from torchplan.planning.terms import Terms
 from torchplan.runtime.layer import OTHER_WEIGHTS
 from torchplan.tuning import verdict
 from torchplan.tuning.answers import Gap, gap_between
@@ -70,7 +71,7 @@ class Narrowing:
             times = self._time(discovery, full)
         except NoGain as reason:
             plans.restore()
-            found = {"curve": search.bound.curve, "reason": str(reason)}
+            found = {"curve": search.bound.curve, "reason": f"{reason}{self._pinned(gap)}"}
             self._set(bound := msgspec.structs.replace(self._asked, **found))
             warnings.warn(f"{bound}.", PlanWarning, stacklevel=4)
             return full, gap
@@ -97,6 +98,11 @@ class Narrowing:
         if full and sum(it.planned for it in times) >= sum(it.planned for it in full):
             raise NoGain("the layers that it could narrow do not make the whole model faster")
         return times
+
+    def _pinned(self, gap: Gap) -> str:
+        pins = (pin for it in self._rehearsal.layers.values() for pin in it.plan.pins)
+        lowers = any(Terms(pin=it.candidate).lowers() for it in pins)
+        return f". But pins narrow some layers, and those err by {gap.worst or 0:.2g}" * lowers
 
     def _set(self, bound: ErrorBound) -> None:
         for layer in self._rehearsal.layers.values():

@@ -17,6 +17,7 @@ from torchplan.planning.solver import Solver, make_solver, pack_anew, prepare
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
 from torchplan.runtime.packed import PackedWeights
+from torchplan.tuning.examples import Example
 from torchplan.tuning.precision.savings import unit_of
 from torchplan.tuning.survey import Site
 
@@ -36,14 +37,22 @@ class Probe(Observer):
         self._names = names
         self._packed: defaultdict[tuple[Site, str], PackedWeights] = defaultdict(PackedWeights)
         self.narrow: Mapping[Site, str] = {}
-        # While it surveys, each call tries all its candidates, and goes on in full precision.
-        self.surveys = False
+        # These try all their candidates in each call, and go on in full precision.
+        self.surveys: Collection[Site] = ()
         self.local: defaultdict[Site, defaultdict[str, float]] = defaultdict(
             lambda: defaultdict(float)
         )  # squared errors in the layer's own result, or inf if they are over its tolerance
-        self.last: Site | None = None  # the unit that the survey saw last
-        self.last_result: Tensor | None = None  # its first in a run
+        self.reached: dict[Example, dict[Site, None]] = {}  # in the order of their last calls
+        self.last_result: Tensor | None = None  # the first that the run's last unit gave
         self.stops_at_last = False
+        self._last: Site | None = None
+        self._called: dict[Site, None] = {}
+
+    def begin(self, example: Example) -> None:
+        """Before each run. An example's first finds out what it reaches."""
+        self._called = {}
+        known = self.reached.setdefault(example, self._called)
+        self._last, self.last_result = next(reversed(known), None), None
 
     def watch(self, layer: Layer, step: Step, operands: Operands) -> Solver:
         if not isinstance(OPERATIONS[step.problem.op], Bilinear):
@@ -57,13 +66,13 @@ class Probe(Observer):
 
         def solve(*operands: Any) -> Tensor:
             result = solver_for(self.narrow.get(unit, ""), operands)(*operands)
-            if self.surveys:
-                self.last = unit
+            self._called[unit] = self._called.pop(unit, None)
+            if unit in self.surveys:
                 for name in self._names.get(unit, ()):
                     with aside():
                         narrowed = solver_for(name, operands)(*operands)
                         self.local[unit][name] += _local_error(layer, step, name, narrowed, result)
-            elif unit == self.last and self.last_result is None:
+            elif unit == self._last and self.last_result is None:
                 self.last_result = result.clone()
                 if self.stops_at_last:
                     raise Enough

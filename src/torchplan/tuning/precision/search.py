@@ -59,10 +59,13 @@ class Search:
                 "it is for inference, and the examples ran with gradients. Call model.eval() "
                 "first, or pass backward=False"
             )
+        if not (self.bound.max_error or metric):
+            raise NoGain("every narrower arithmetic errs by more")
         rehearsal.install()
         expected = self._discovery.expected
         with suspended(rehearsal.model) if expected else contextlib.nullcontext():
             self._measure = Measure(rehearsal, expected, metric)
+            self._measure.check_metric(self.bound.max_error)
         aim = self._aim() * self.bound.max_error
         progress(0, 3, "timing narrow kernels")
         races = Savings(self._discovery.usages, timings, time.perf_counter() + self._time_for(1e9))
@@ -83,7 +86,12 @@ class Search:
             self.bound, curve=tuple((*map(_round, it),) for it in curve)
         )
         progress(2, 3, "verifying the error")
-        self._verify(count, len(held_out), aim)
+        if hidden := self._discrete(held_out):
+            count, more = self._furthest(count, hidden, self.bound.max_error)
+            errors[count] = max(errors.get(count, 0.0), more.get(count, 0.0))
+        self._verify(
+            count, len(held_out), aim, errors if self._discrete(rehearsal.examples) else {}
+        )
         for (layer, problem), trials in races.trials.items():  # for reports, and later pins
             known = {
                 it.name: it for it in trials if it.name in races.entrants[unit_of(layer, problem)]
@@ -119,6 +127,11 @@ class Search:
         choosing = [it for at, it in enumerate(examples) if at % 3 != 1][:affordable]
         return choosing, [it for it in examples if it not in choosing]
 
+    def _discrete(self, examples: list[Example]) -> list[Example]:
+        """Those that answer for their last layer's result, which only the probe sees."""
+        answers = self._measure.answers
+        return [it for it in examples if not (self.bound.metric or answers[it].floats())]
+
     def _install_probe(self) -> None:
         self._settle({})
         self._rehearsal.install(self._probe, capturing=self._rehearsal.capturing(self._layers))
@@ -130,12 +143,13 @@ class Search:
         probe, measure, worst = self._probe, self._measure, dict[int, float]()
 
         def error_on(example: Example) -> float:
-            probe.last_result = None
+            probe.begin(example)
             return measure.error_on(example, lambda: probe.last_result)
 
         probe.narrow = {}
-        for example in (it for it in examples if not measure.answers[it].floats()):
-            error_on(example)
+        for example in (it for it in self._discrete(examples) if it not in measure.last_results):
+            for _ in range(1 + (example not in probe.reached)):
+                error_on(example)
             if probe.last_result is not None:
                 measure.last_results[example] = probe.last_result
 
@@ -155,7 +169,7 @@ class Search:
         saved = sum(it.saving for it in frontier.after(self._moves, count).values())
         return self._seconds / max(self._seconds - saved, self._seconds / 8)
 
-    def _verify(self, count: int, held_out: int, aim: float) -> None:
+    def _verify(self, count: int, held_out: int, aim: float, probed: dict[int, float]) -> None:
         """In programs, as it will run. They add in another order, which moves each rounding."""
         rehearsal, moves = self._rehearsal, self._moves
         limit = self.bound.max_error if held_out else (aim + self.bound.max_error) / 2
@@ -169,7 +183,7 @@ class Search:
             rare = frontier.rare([*errors.values()]) / _UNSEEN
             if max(errors[worst], rare) <= limit:
                 found: dict[str, Any] = {
-                    "error": _round(errors[worst]),
+                    "error": _round(max(errors[worst], probed.get(count, 0.0))),
                     "gain": _round(self._gain(count)),
                 }
                 found |= {"held_out": held_out, "weights": accuracy.digest_of(rehearsal.model)}

@@ -8,6 +8,8 @@ import contextlib
 import itertools
 import math
 import time
+from collections import Counter
+from collections.abc import Iterator
 
 from torch import Tensor
 
@@ -23,7 +25,7 @@ _TELLING = 1e-6  # a squared error that is far above float32's, and still acts i
 
 def _signal(rehearsal: Rehearsal, probe: Probe, example: Example) -> list[Tensor]:
     """The outputs that are floats. Tokens and labels have the last layer's result for them."""
-    probe.last_result = None
+    probe.begin(example)
     with contextlib.suppress(Enough):
         if floats := rehearsal.run(example)[1].floats():
             return floats
@@ -38,9 +40,13 @@ def options_for(
     seconds: float,
 ) -> dict[Site, list[Option]]:
     """Where `seconds` do not allow a run for each layer, neighbours share one."""
-    probe.surveys = True
-    discrete = [not rehearsal.run(it)[1].floats() for it in examples[:_SURVEYED]]
-    probe.surveys, probe.stops_at_last = False, all(discrete)
+    discrete = []
+    for example in examples:
+        times = Counter(unit for reached in probe.reached.values() for unit in reached)
+        probe.surveys = {unit for unit in savings if times[unit] < _SURVEYED}
+        probe.begin(example)
+        discrete.append(not rehearsal.run(example)[1].floats())
+    probe.surveys, probe.stops_at_last = (), all(discrete)
     local = {
         unit: fit
         for unit, errors in probe.local.items()
@@ -53,11 +59,10 @@ def options_for(
     size = max(-(-len(local) // runs), 1)
     repeats = max(min(runs // max(len(local), 1), len(examples), _MOST_REPEATS), 1)
 
-    options, units = {}, [*local]
-    turns = itertools.cycle(zip(examples, expected, strict=True))
-    for group in (units[at : at + size] for at in range(0, len(units), size)):
+    options, turns = {}, itertools.cycle(zip(examples, expected, strict=True))
+    for group in _groups(probe, examples, [*local], size):
         probe.narrow = {unit: _most_telling(local[unit]) for unit in group}
-        tried = itertools.islice(turns, repeats)
+        tried = itertools.islice((it for it in turns if group[0] in probe.reached[it[0]]), repeats)
         effect = sum(squared_error(_signal(rehearsal, probe, it), wanted) for it, wanted in tried)
         cause = sum(local[unit][name] for unit, name in probe.narrow.items())
         factor = effect / repeats / cause if cause else 0.0
@@ -67,6 +72,17 @@ def options_for(
             options[unit] = [Option(name, savings[unit][name], factor * it) for name, it in errors]
     probe.narrow, probe.stops_at_last = {}, False
     return options
+
+
+def _groups(
+    probe: Probe, examples: list[Example], units: list[Site], size: int
+) -> Iterator[list[Site]]:
+    """Of neighbours that the same examples reach."""
+    for _, run in itertools.groupby(
+        units, lambda unit: [unit in probe.reached[it] for it in examples]
+    ):
+        alike = [*run]
+        yield from (alike[at : at + size] for at in range(0, len(alike), size))
 
 
 def _most_telling(errors: dict[str, float]) -> str:
