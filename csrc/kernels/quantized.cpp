@@ -237,7 +237,11 @@ class Quantized {
     weights += kPanelHeader;
     Index at = kHeader;
     const auto add_group = [&]() __attribute__((always_inline)) {
+#if defined(TORCHPLAN_WIDE) || defined(__SANITIZE_ADDRESS__)
+#pragma GCC unroll 1  // or these builds take over ten minutes to compile
+#else
       TORCHPLAN_UNROLL
+#endif
       for (int step = 0; step < kLanes; step += Format::kWords) {
         Columns columns[Format::kWords];
         TORCHPLAN_UNROLL

@@ -151,7 +151,8 @@ template <const ConvKernel* KernelSet::* Kernel, bool Extensions::* Needs = null
 double quantized(const KernelSet& given) {
   const KernelSet* const* baseline = runnable_kernel_sets();
   while (baseline[1]) ++baseline;
-  const KernelSet& set = !Needs || extensions_of(given).*Needs ? given : **baseline;
+  auto needs = Needs;  // a constant would draw a warning that it is never null
+  const KernelSet& set = !needs || extensions_of(given).*needs ? given : **baseline;
   const Index ins = coin() ? any_channels() : one_of({64, 65, 128, 160, 300});
   if (between(0, 2) == 0) {
     const Index rows = one_of({1, 2, 3, 4, 5, 6, 7, 13, 37, 270});
