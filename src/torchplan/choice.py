@@ -24,6 +24,9 @@ class Choice(msgspec.Struct, frozen=True):
     fuse: tuple[str, ...] = ()  # the calls that follow, to be done in the same pass
     narrow: str = ""  # the candidate in narrower arithmetic that runs instead, without gradients
 
+    def wants_program(self) -> bool:
+        return bool(self.fuse or self.hold or self.narrow)
+
     def narrowed(self, name: str) -> "Choice":
         return msgspec.structs.replace(self, narrow=name)
 

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 from torchplan.candidate import Candidate
-from torchplan.candidates import candidates_for
 from torchplan.planning.bench import Bench
 from torchplan.planning.terms import Terms
 from torchplan.report.rows import Row
@@ -29,11 +28,7 @@ def _seconds(bench: Bench, candidate: Candidate[Any]) -> float:
 
 
 def _rivals(terms: Terms, step: Step) -> list[Candidate[Any]]:
-    problem = step.problem
-    narrow = [it for it in candidates_for(problem) if it.lowers_to in _PRECISIONS[0.1]]
-    terms = terms._replace(narrow=frozenset(it.name for it in narrow))
-    able = (it for it in narrow if terms.screen(it, problem).status == "ok")
-    return [it for it in able if not it.hopeless(problem, "channels_last")]
+    return [it for it in terms.narrow_rivals(step.problem) if it.lowers_to in _PRECISIONS[0.1]]
 
 
 class Prospects:

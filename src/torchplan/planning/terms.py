@@ -130,6 +130,13 @@ class Terms(NamedTuple):
             sizes = map(format_size, (trial.footprint, max(self.room, 0)))
             yield "needs {}, and max_memory leaves {}".format(*sizes)
 
+    def narrow_rivals(self, problem: Problem) -> list[Candidate[Any]]:
+        """The narrow candidates that would be worth timing, if max_error let them in."""
+        narrow = [it for it in candidates_for(problem) if it.lowers_to]
+        terms = self._replace(narrow=frozenset(it.name for it in narrow))
+        able = (it for it in narrow if terms.screen(it, problem).status == "ok")
+        return [it for it in able if not it.hopeless(problem, "channels_last")]
+
     def _objections_to_narrowing(self, candidate: Candidate[Any]) -> Iterator[str]:
         usual, tolerance = DEFAULT_TOLERANCE[candidate.lowers_to], self.rules.tolerance
         if candidate.name not in self.narrow:

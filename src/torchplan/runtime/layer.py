@@ -148,7 +148,7 @@ class Layer:
     def fuses(self) -> bool:
         """Calls on a held result are fused too, by a graph or a compiler."""
         return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
-            (choice.fuse or choice.hold or choice.narrow) and self.terms(problem).allows_fusion()
+            choice.wants_program() and self.terms(problem).allows_fusion()
             for problem, choice in self.plan.choices.items()
         )
 
@@ -161,8 +161,7 @@ class Layer:
         """Whether it has a part in a program, if a module around it is captured."""
         choices = self.plan.choices.items() if self.settings.capture else ()
         return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
-            (choice.fuse or choice.hold or choice.narrow) and self.may_fuse(problem)
-            for problem, choice in choices
+            choice.wants_program() and self.may_fuse(problem) for problem, choice in choices
         )
 
     def holds_for_backward(self) -> bool:

@@ -5,7 +5,6 @@ from collections import defaultdict
 
 import msgspec
 
-from torchplan.candidates import candidates_for
 from torchplan.operation import Operands
 from torchplan.planning import race
 from torchplan.planning.bench import Bench
@@ -28,10 +27,7 @@ def unit_of(layer: Layer, problem: Problem) -> Site:
 def _hopefuls(layer: Layer, problem: Problem) -> set[str]:
     if problem.direction != "forward" or problem.changing_weights or layer.terms(problem).lowers():
         return set()
-    narrow = [it for it in candidates_for(problem) if it.lowers_to]
-    terms = layer.terms(problem)._replace(narrow=frozenset(it.name for it in narrow))
-    able = (it for it in narrow if terms.screen(it, problem).status == "ok")
-    return {it.name for it in able if not it.hopeless(problem, "channels_last")}
+    return {it.name for it in layer.terms(problem).narrow_rivals(problem)}
 
 
 class Savings(Observer):
