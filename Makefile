@@ -10,7 +10,7 @@ PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 CXX_SOURCES := $(shell find csrc cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test sweep lint format bench test-asan test-emulated test-oldest clean
-.PHONY: test-cpu-only test-tsan fuzz gpu-wheels has-gpu test-gpu bench-gpu
+.PHONY: test-cpu-only test-tsan fuzz fuzz-loaders gpu-wheels has-gpu test-gpu bench-gpu
 
 build: $(VENV)/.built
 
@@ -33,7 +33,7 @@ CPU_VENV := .venv-cpu
 CPU_PYTEST := $(subst $(BIN)/,$(CPU_VENV)/bin/,$(PYTEST))
 CPU_TESTS := tests/native/test_private.py tests/runtime/test_layout.py \
   tests/verbs/test_missing_backends.py tests/tuning/test_answers.py tests/tuning/test_copies.py \
-  tests/compiling/test_fusing.py::test_the_private_entry_points_are_there \
+  tests/compiling/test_programs.py::test_the_private_entry_points_are_there \
   tests/placement/test_processes.py::test_the_private_entry_points_are_there
 
 test-cpu-only: $(CPU_VENV)/.torch $(VENV)/.kernels
@@ -85,6 +85,19 @@ test-tsan:
 	cmake -S tests/native -B build/tsan -DTORCHPLAN_SANITIZE=thread
 	cmake --build build/tsan --parallel 2 --target threads
 	TSAN_OPTIONS=halt_on_error=1 build/tsan/threads
+
+# The C++ package's tests under a sanitizer: address or thread. OpenMP is not built for the latter.
+test-cpp-%: $(VENV)/.built $(VENV)/.extra-test
+	TORCHPLAN_SANITIZE=$* $(if $(filter thread,$*),OMP_NUM_THREADS=1) ASAN_OPTIONS=detect_leaks=0 \
+	  TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
+	  $(BIN)/pytest -q tests/compiling/test_libtorch.py $(TESTS)
+
+# Damaged bundles and JSON, under AddressSanitizer. What the loader accepts is run too.
+fuzz-loaders: $(VENV)/.built $(VENV)/.extra-test
+	cmake -S tests/native -B build/fuzz -DTORCHPLAN_SANITIZE=address
+	cmake --build build/fuzz --parallel 2 --target fuzz
+	PYTHONPATH=tests $(BIN)/python tests/bundles.py build/fuzz
+	build/fuzz/fuzz $(MINUTES) build/fuzz/*.bundle tests/released/*.json
 
 # Random models, tuned and then changed at random, against stock.
 MINUTES ?= 5

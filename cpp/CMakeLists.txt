@@ -25,14 +25,16 @@ endif()
 
 add_subdirectory(../csrc core)
 
-add_library(torchplan SHARED
-  src/candidates.cpp src/cudnn.cpp src/json.cpp src/native.cpp src/native_candidates.cpp
-  src/operators.cpp src/package.cpp src/plan.cpp src/plan_file.cpp src/problem.cpp src/weights.cpp)
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+add_library(torchplan SHARED ${sources})
 add_library(torchplan::torchplan ALIAS torchplan)
 target_include_directories(torchplan PUBLIC include)
 target_compile_features(torchplan PUBLIC cxx_std_20)
 target_compile_options(torchplan PRIVATE -Wall -fno-math-errno $<$<CONFIG:>:-O2>)
 target_link_libraries(torchplan PUBLIC ${libtorch} PRIVATE torchplan_core ${CMAKE_DL_LIBS})
+if(TORCHPLAN_SANITIZE)  # which those who link it need too
+  target_link_libraries(torchplan PUBLIC torchplan_core)
+endif()
 # Most of the time goes to libtorch's headers, so they are read once.
 set_target_properties(torchplan PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 if(NOT APPLE)

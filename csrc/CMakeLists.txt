@@ -2,8 +2,9 @@
 set(TORCHPLAN_SANITIZE OFF CACHE STRING "Build with a sanitizer: thread, or ON for addresses")
 option(TORCHPLAN_WIDE "Give the baseline kernels AVX-512's geometry, for tests" OFF)
 
-add_library(torchplan_core STATIC isa.cpp memory.cpp executor/run.cpp executor/sizes.cpp
-            executor/watch.cpp)
+file(GLOB executor_sources CONFIGURE_DEPENDS executor/*.cpp)
+add_library(torchplan_core STATIC isa.cpp memory.cpp ${executor_sources})
+target_compile_options(torchplan_core PRIVATE -Wall $<$<CONFIG:>:-O2>)
 target_include_directories(torchplan_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(torchplan_core PUBLIC cxx_std_17)
 set_target_properties(torchplan_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)

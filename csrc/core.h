@@ -93,7 +93,7 @@ struct Border {
   Fill fill;
   Extent inner, outer, corner;  // the sources' size, the size with the border, and where they lie
 };
-// For a step that differs between images: an image's pixels, and the floats between their arrays.
+// For a step that differs between images: an image's pixels, and the floats between their scales.
 struct ByImage {
   Index pixels = 0, stride = 0;
 };
@@ -178,6 +178,8 @@ struct ConvStage {
   Schedule schedule;
   ConvOperands operands;  // its workspace, and the images between stages, are not used
 };
+
+constexpr Index kMostStages = 3;
 
 // Runs stages a band of rows at a time, so that no image between them leaves a core's cache. The
 // bits are those of running them in turn. The last output must not overlap the first input.

@@ -1,4 +1,4 @@
-// Step: a Pointwise that owns its arrays, built up from a bias or a scale, batch norms and an
+// Step: a Pointwise that owns its arrays, built up from a bias, batch norms and an
 // activation.
 #pragma once
 
@@ -20,28 +20,17 @@ class Step {
     bias ? std::copy_n(bias, channels, shift()) : std::fill_n(shift(), channels, 0.0f);
   }
 
-  // A product with factors[images][channels]. One row of them serves all images.
-  Step(Index channels, const float* factors, Index images, Index image_pixels)
-      : channels_(channels), images_(images), image_pixels_(image_pixels), values_(new_values()) {
-    for (Index image = 0; image < images; ++image) {
-      std::copy_n(factors + image * channels, channels, scale(image));
-      std::fill_n(shift(image), channels, -0.0f);  // which keeps the sign of a zero
-    }
-  }
-
   // `weight` and `bias` may be null.
   Step normalized(const float* weight, const float* bias, const float* mean, const float* variance,
                   float epsilon) const {
     Step result = *this;
     result.values_ = new_values();
-    for (Index image = 0; image < images_; ++image) {
-      const float *old_scale = scale(image), *old_shift = shift(image);
-      float* __restrict scale = result.scale(image), * __restrict shift = result.shift(image);
-      for (Index c = 0; c < channels_; ++c) {
-        const float factor = (weight ? weight[c] : 1.0f) / std::sqrt(variance[c] + epsilon);
-        scale[c] = old_scale[c] * factor;
-        shift[c] = (old_shift[c] - mean[c]) * factor + (bias ? bias[c] : 0.0f);
-      }
+    const float *old_scale = scale(), *old_shift = shift();
+    float* __restrict scale = result.scale(), * __restrict shift = result.shift();
+    for (Index c = 0; c < channels_; ++c) {
+      const float factor = (weight ? weight[c] : 1.0f) / std::sqrt(variance[c] + epsilon);
+      scale[c] = old_scale[c] * factor;
+      shift[c] = (old_shift[c] - mean[c]) * factor + (bias ? bias[c] : 0.0f);
     }
     return result;
   }
@@ -64,22 +53,21 @@ class Step {
   const Border* border() const { return border_ ? &*border_ : nullptr; }
 
   Pointwise view() const { return {scale(), shift(), activation_, low_, high_}; }
-  ByImage by_image() const { return {images_ > 1 ? image_pixels_ : 0, 2 * padded()}; }
 
  private:
   Index padded() const { return channels_ + kPointwiseSlack; }
-  float* scale(Index image = 0) const { return values_.get() + 2 * image * padded(); }
-  float* shift(Index image = 0) const { return scale(image) + padded(); }
+  float* scale() const { return values_.get(); }
+  float* shift() const { return scale() + padded(); }
 
   std::shared_ptr<float[]> new_values() const {
-    std::shared_ptr<float[]> values(new float[2 * images_ * padded()]);
-    for (Index array = 0; array < 2 * images_; ++array) {
+    std::shared_ptr<float[]> values(new float[2 * padded()]);
+    for (Index array = 0; array < 2; ++array) {
       std::fill_n(values.get() + array * padded() + channels_, kPointwiseSlack, 0.0f);
     }
     return values;
   }
 
-  Index channels_, images_ = 1, image_pixels_ = 0;
+  Index channels_;
   std::shared_ptr<float[]> values_;  // copies share them, and nobody changes them
   bool activated_ = false;
   std::optional<Border> border_;

@@ -80,8 +80,8 @@ def native_calls(monkeypatch):
         calls.extend(packings.get(self, ()))
         return original(self, *arguments, **keywords)
 
-    def lower(self, original=Choosing.lower):
-        lowered = original(self)
+    def lower(self, original=Choosing.lower, **keywords):
+        lowered = original(self, **keywords)
         kernels = (step.kernel.fused for step in lowered.steps.values())
         packings[lowered.program] = [each.packing for each in kernels if each]
         return lowered

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -14,6 +15,8 @@ from torch import nn
 import torchplan
 from torchplan.trees import tensors_in
 from torchplan.tuning import verdict
+
+RELEASED = Path(__file__).with_name("released")
 
 
 def assert_close(actual, expected, tolerance=1e-4):
@@ -128,3 +131,16 @@ def python(code, *arguments, **environment):
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def why_the_package_cannot_run():
+    """The one in RELEASED."""
+    if not torch.__version__.startswith("2.14."):
+        return f"it holds machine code for torch 2.14, and this is {torch.__version__}"
+    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
+        return "it holds machine code for Linux on x86-64"
+    if [int(it) for it in platform.libc_ver()[1].split(".") if it] < [2, 35]:
+        return "it needs the C and C++ libraries of a system with glibc 2.35 or later"
+    if not {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split()):
+        return "it holds machine code for AVX2"
+    return ""

@@ -15,7 +15,8 @@ ORDER = """
     explaining
     tuning
     attaching
-    compiling capture
+    compiling
+    capture
     runtime
     plan graph
     planning placement report

@@ -3,8 +3,7 @@ project(torchplan_examples LANGUAGES CXX)
 
 find_package(torchplan REQUIRED)
 
-add_executable(classify classify.cpp)
-target_link_libraries(classify PRIVATE torchplan::torchplan)
-
-add_executable(handwritten handwritten.cpp)
-target_link_libraries(handwritten PRIVATE torchplan::torchplan)
+foreach(example classify handwritten lstm)
+  add_executable(${example} ${example}.cpp)
+  target_link_libraries(${example} PRIVATE torchplan::torchplan)
+endforeach()

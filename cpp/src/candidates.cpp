@@ -5,17 +5,19 @@
 
 #include <algorithm>
 #include <cmath>
-#include <limits>
 
+#include "attention.h"
 #include "cudnn.h"
 #include "native_candidates.h"
+#include "recurrent.h"
+#include "weights.h"
 
 namespace torchplan {
 namespace {
 
-at::Tensor dense(Operand tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
+at::Tensor dense(Given tensor) { return tensor.defined() ? tensor.contiguous() : tensor; }
 
-c10::IValue optional(Operand tensor) {
+c10::IValue optional(Given tensor) {
   return tensor.defined() ? c10::IValue(dense(tensor)) : c10::IValue();
 }
 
@@ -29,7 +31,7 @@ auto boxed(const char* name) {
   };
 }
 
-at::Tensor stock(const Problem& problem, Operand input, Operand weight, Operand bias) {
+at::Tensor stock(const Problem& problem, Given input, Given weight, Given bias) {
   const auto& [stride, padding, dilation, groups, transposed, extra] = problem.steps;
   if (problem.is_linear()) return at::linear(input, weight, bias);
   if (problem.is_conv()) {
@@ -50,7 +52,7 @@ std::int64_t operand_bytes(const Problem& p) {
   return p.bytes_of(p.input) + p.bytes_of(p.weight) + p.bytes_of(p.output);
 }
 
-at::Tensor im2col_group(const Problem& problem, Operand x, Operand w, Operand b) {
+at::Tensor im2col_group(const Problem& problem, Given x, Given w, Given b) {
   const auto& [stride, padding, dilation, groups, transposed, extra] = problem.steps;
   const Sizes filter = problem.filter();
   const bool flat = problem.rank() == 2;
@@ -67,7 +69,7 @@ at::Tensor im2col_group(const Problem& problem, Operand x, Operand w, Operand b)
 }
 
 Kernel im2col(const Problem& problem) {
-  const auto run = [problem](Operand x, Operand w, Operand b) {
+  const auto run = [problem](Given x, Given w, Given b) {
     const std::int64_t groups = problem.steps.groups;
     std::vector<at::Tensor> images = x.chunk(groups, 1), weights = w.chunk(groups), results;
     const auto biases = b.defined() ? b.chunk(groups) : std::vector<at::Tensor>(groups);
@@ -90,18 +92,17 @@ Kernel onednn_conv(const std::string& name, const Problem& problem) {
   Kernel kernel{.workspace = operand_bytes(problem)};
   if (name == "onednn.prepacked") {
     needs(!steps.transposed, "a plain convolution");
-    kernel.pack = [=, pack = boxed("mkldnn::_reorder_convolution_weight")](Operand weight) {
+    kernel.pack = [=, pack = boxed("mkldnn::_reorder_convolution_weight")](Given weight) {
       return pack({dense(weight.detach()), steps.padding, steps.stride, steps.dilation,
                    steps.groups, problem.input});
     };
-    kernel.run = [=, run = boxed("mkldnn::_convolution_pointwise")](Operand x, Operand w,
-                                                                    Operand b) {
+    kernel.run = [=, run = boxed("mkldnn::_convolution_pointwise")](Given x, Given w, Given b) {
       return run({relayout(x, true), w, optional(b), steps.padding, steps.stride, steps.dilation,
                   steps.groups, "none", c10::List<std::optional<at::Scalar>>(), ""});
     };
     return kernel;
   }
-  kernel.run = [=](Operand input, Operand weight, Operand b) {
+  kernel.run = [=](Given input, Given weight, Given b) {
     const at::Tensor x = relayout(input, last), w = relayout(weight, last);
     if (!steps.transposed) {
       return at::mkldnn_convolution(x, w, dense(b), steps.padding, steps.stride, steps.dilation,
@@ -116,7 +117,7 @@ Kernel onednn_conv(const std::string& name, const Problem& problem) {
 Kernel cudnn_by_heuristics(const std::string& name, const Problem& problem) {
   needs(problem.device.is_cuda(), "a CUDA device");
   const bool last = name == "cudnn.channels_last", exact = name == "cudnn.deterministic";
-  const auto run = [=](Operand input, Operand weight, Operand bias) {
+  const auto run = [=](Given input, Given weight, Given bias) {
     const auto& [stride, padding, dilation, groups, transposed, extra] = problem.steps;
     const at::Tensor x = relayout(input, last), w = relayout(weight, last);
     const bool tf32 = cudnn::allows_tf32();
@@ -133,10 +134,9 @@ Kernel cudnn_by_heuristics(const std::string& name, const Problem& problem) {
 Kernel cudnn_by_engine(const cudnn::Engine& engine, const Problem& problem) {
   needs(problem.device.is_cuda(), "a CUDA device");
   const auto plan = std::make_shared<const cudnn::Plan>(problem, engine);
-  return {
-      .run = [=](Operand x, Operand w, Operand b) { return cudnn::with_bias(plan->run(x, w), b); },
-      .workspace = plan->workspace(),
-      .deterministic = plan->deterministic()};
+  return {.run = [=](Given x, Given w, Given b) { return cudnn::with_bias(plan->run(x, w), b); },
+          .workspace = plan->workspace(),
+          .deterministic = plan->deterministic()};
 }
 
 std::optional<Kernel> library_conv(const std::string& name, const Problem& problem) {
@@ -154,7 +154,7 @@ std::optional<Kernel> library_conv(const std::string& name, const Problem& probl
   if (name == "aten.depthwise") {
     needs(problem.device.is_cuda() && problem.op == "conv2d" && steps.groups == problem.input[1],
           "a CUDA device, and one group for each channel");
-    return Kernel{[=](Operand x, Operand w, Operand b) {
+    return Kernel{[=](Given x, Given w, Given b) {
       return at::_conv_depthwise2d(dense(x), dense(w), filter, dense(b), steps.stride,
                                    steps.padding, steps.dilation);
     }};
@@ -167,7 +167,7 @@ std::optional<Kernel> library_conv(const std::string& name, const Problem& probl
   needs(std::ranges::max(filter) <= 16 && steps.padding[0] < filter[0] &&
             steps.padding[1] < filter[1],
         "a filter of at most 16x16 that is larger than the padding");
-  const auto run = [=](Operand x, Operand w, Operand b) {
+  const auto run = [=](Given x, Given w, Given b) {
     return at::_nnpack_spatial_convolution(dense(x), dense(w), dense(b), steps.padding,
                                            steps.stride);
   };
@@ -178,9 +178,9 @@ std::optional<Kernel> library_conv(const std::string& name, const Problem& probl
 std::optional<Kernel> library_linear(const std::string& name, const Problem& problem) {
   const std::int64_t rows = problem.rows();
   const Sizes output = problem.output;
-  const auto matrix = [=](Operand x) { return x.reshape({rows, -1}).contiguous(); };
+  const auto matrix = [=](Given x) { return x.reshape({rows, -1}).contiguous(); };
   if (name == "onednn.plain") {
-    return Kernel{[=](Operand x, Operand w, Operand b) {
+    return Kernel{[=](Given x, Given w, Given b) {
       return at::mkldnn_linear(matrix(x).to_mkldnn(), dense(w), dense(b))
           .to_dense()
           .reshape(output);
@@ -193,13 +193,13 @@ std::optional<Kernel> library_linear(const std::string& name, const Problem& pro
   const auto run = boxed(mkl ? "mkl::_mkl_linear" : "mkldnn::_linear_pointwise");
   // MKL reads the original weight only when the number of rows is another one.
   const at::Tensor sizes_only = at::empty({1}, at::kFloat).expand(problem.weight);
-  return Kernel{[=](Operand x, Operand w, Operand b) {
+  return Kernel{[=](Given x, Given w, Given b) {
                   const c10::List<std::optional<at::Scalar>> none;
                   return (mkl ? run({matrix(x), w, sizes_only, optional(b), rows})
                               : run({matrix(x), w, optional(b), "none", none, ""}))
                       .view(output);
                 },
-                [=](Operand weight) { return pack({dense(weight.detach()), rows}); }};
+                [=](Given weight) { return pack({dense(weight.detach()), rows}); }};
 }
 
 std::optional<Kernel> pooling(const std::string& name, const Problem& problem) {
@@ -208,15 +208,14 @@ std::optional<Kernel> pooling(const std::string& name, const Problem& problem) {
     needs(!problem.window.empty() || (problem.input[2] % problem.output[2] == 0 &&
                                       problem.input[3] % problem.output[3] == 0),
           "an output that divides the input");
-    return Kernel{[=](Operand x, Operand, Operand) { return pool(problem, x); }};
+    return Kernel{[=](Given x, Given, Given) { return pool(problem, x); }};
   }
   if (name == "aten.plain" || name == "aten.channels_last") {
     const bool last = name == "aten.channels_last";
-    return Kernel{
-        [=](Operand x, Operand, Operand) { return stock(problem, relayout(x, last), {}, {}); }};
+    return Kernel{[=](Given x, Given, Given) { return stock(problem, relayout(x, last), {}, {}); }};
   }
   if (name != "onednn") return std::nullopt;
-  return Kernel{[=](Operand x, Operand, Operand) {
+  return Kernel{[=](Given x, Given, Given) {
     // oneDNN's maximum drops a NaN, and makes minus infinity finite.
     const bool unusual = problem.op == "max_pool2d" && !std::isfinite(x.sum().item<double>());
     return unusual ? stock(problem, x, {}, {})
@@ -224,37 +223,36 @@ std::optional<Kernel> pooling(const std::string& name, const Problem& problem) {
   }};
 }
 
-constexpr std::string_view kUpcast = "upcast.";
+Kernel prepare(const std::string& name, const Problem&, bool channels_last,
+               std::optional<Schedule> = std::nullopt);
 
 Kernel upcast(const std::string& name, Problem problem, bool channels_last) {
   const at::ScalarType narrow = std::exchange(problem.dtype, at::kFloat);
   needs(at::elementSize(narrow) == 2, "float16 or bfloat16");
-  const auto wide = [](Operand it) { return it.defined() ? it.to(at::kFloat) : it; };
+  const auto wide = [](Given it) { return it.defined() ? it.to(at::kFloat) : it; };
   const Kernel inner = prepare(name, problem, channels_last);
-  Kernel kernel{.workspace = inner.workspace + operand_bytes(problem)};
-  kernel.run = [=](Operand x, Operand w, Operand b) {
+  Kernel kernel = inner;
+  kernel.workspace += operand_bytes(problem);
+  kernel.run = [=](Given x, Given w, Given b) {
     return inner.run(wide(x), inner.pack ? w : wide(w), wide(b)).to(narrow);
   };
-  if (inner.pack) kernel.pack = [=](Operand weight) { return inner.pack(wide(weight)); };
+  if (inner.pack) kernel.pack = [=](Given weight) { return inner.pack(wide(weight)); };
   return kernel;
 }
 
 Kernel on_one_row(Kernel flat) {
   Kernel kernel = flat;
-  kernel.fused = nullptr;
-  kernel.run = [=](Operand x, Operand w, Operand b) {
+  kernel.run = [=](Given x, Given w, Given b) {
     return flat.run(x.unsqueeze(2), flat.pack ? w : w.unsqueeze(2), b).squeeze(2);
   };
-  if (flat.pack) kernel.pack = [=](Operand weight) { return flat.pack(weight.unsqueeze(2)); };
+  if (flat.pack) kernel.pack = [=](Given weight) { return flat.pack(weight.unsqueeze(2)); };
   return kernel;
 }
 
-}  // namespace
-
 Kernel prepare(const std::string& name, const Problem& problem, bool channels_last,
-               const std::optional<NativeRecipe>& given) {
+               std::optional<Schedule> given) {
   if (name == kStock || (name == "aten.blas" && problem.is_linear())) {
-    return {.run = [=](Operand x, Operand w, Operand b) { return stock(problem, x, w, b); },
+    return {.run = [=](Given x, Given w, Given b) { return stock(problem, x, w, b); },
             .workspace = problem.device.is_cpu() ? operand_bytes(problem) : 0,
             .deterministic = problem.device.is_cpu() || at::globalContext().deterministicCuDNN() ||
                              at::globalContext().deterministicAlgorithms()};
@@ -262,8 +260,8 @@ Kernel prepare(const std::string& name, const Problem& problem, bool channels_la
   std::optional<Kernel> found;
   if (name.starts_with(kUpcast)) {
     found = upcast(name.substr(kUpcast.size()), problem, channels_last);
-  } else if ((name == "gemm.adaptive" || name == "strassen.linear") &&
-             at::elementSize(problem.dtype) == 2) {
+  } else if (problem.is_linear() && at::elementSize(problem.dtype) == 2 &&
+             recipe_for(name, kernels(), shape_of(problem), false, 0)) {
     found = upcast(name, problem, channels_last);
   } else if (!problem.is_conv() && !problem.is_linear()) {
     found = pooling(name, problem);
@@ -278,47 +276,50 @@ Kernel prepare(const std::string& name, const Problem& problem, bool channels_la
   return *found;
 }
 
-const std::vector<std::string>& conv_candidates() {
-  static const std::vector<std::string> names = [] {
-    std::vector<std::string> all = {kStock,
-                                    "cudnn.plain",
-                                    "cudnn.channels_last",
-                                    "cudnn.deterministic",
-                                    "depthwise",
-                                    "direct.pixels",
-                                    "direct.channels",
-                                    "onednn.plain",
-                                    "onednn.channels_last",
-                                    "onednn.prepacked"};
-    for (const int tile : {4, 2, 6}) {
-      for (const char* variant : {"large", "small", "shared"}) {
-        all.push_back(c10::str("winograd.f", tile, ".", variant));
-      }
-    }
+}  // namespace
+
+Solver solver_for(const std::string& name, const Problem& problem, bool channels_last,
+                  std::optional<Schedule> timed) {
+  if (problem.is_rnn()) return recurrent_solver(name, problem);
+  if (problem.is_attention()) return attention_solver(name, problem);
+  Kernel kernel = prepare(name, problem, channels_last, timed);
+  if (kernel.pack && kernel.packing.empty()) {  // a library's, which may depend on any size
+    kernel.packing = name + problem.describe();
+    kernel.packed_bytes = problem.bytes_of(problem.weight);
+  }
+  const auto run = [=, groups = problem.steps.groups](const Tensors& it, PackedWeights& packed) {
+    return Tensors{
+        relayout(kernel.run(it[0], packed.get(kernel, it[1], groups), it[2]), channels_last)};
+  };
+  return {run, kernel.workspace, kernel.packed_bytes, kernel.deterministic, kernel.tolerance};
+}
+
+std::vector<std::string> candidates_for(const Problem& problem) {
+  if (problem.is_rnn()) {
+    return {kStock,
+            "gemm.cell",
+            "onednn",
+            "aten.native",
+            "cudnn",
+            "cudnn.standard",
+            "cudnn.persistent",
+            "cudnn.persistent_small",
+            "cudnn.persistent_compiled"};
+  }
+  if (problem.is_attention())
+    return {kStock, "simd.attention", "aten.flash", "cudnn", "aten.efficient", "aten.math"};
+  std::vector<std::string> all = candidate_names(problem.is_linear());
+  all.insert(all.begin(), kStock);
+  all.insert(all.end(), {"onednn.plain", "onednn.prepacked", "upcast.torch"});
+  if (problem.is_linear()) {
+    all.insert(all.end(), {"mkl.prepacked", "aten.blas"});
+  } else {
     all.insert(all.end(),
-               {"winograd.five.small", "winograd.five.large", "winograd.five.shared",
-                "winograd.strided.small", "winograd.strided.large", "winograd.strided.shared",
-                "winograd.stem.f3", "winograd.stem.f5", "strassen.pixels", "strassen.channels",
-                "direct.columns", "aten.depthwise", "aten.im2col", "nnpack", "upcast.torch",
-                "upcast.depthwise", "upcast.direct.pixels", "upcast.winograd.f4.large"});
-    return all;
-  }();
-  return names;
-}
-
-double relative_error(const at::Tensor& actual, const at::Tensor& expected) {
-  constexpr double kUnlike = std::numeric_limits<double>::infinity();
-  if (actual.sizes() != expected.sizes()) return kUnlike;
-  const double difference = (actual.to(at::kDouble) - expected).abs().max().item<double>();
-  const double error = difference == 0 ? 0 : difference / expected.abs().max().item<double>();
-  return std::isfinite(error) ? error : kUnlike;
-}
-
-double default_tolerance(const Problem& problem) {
-  if (problem.dtype == at::kDouble) return 1e-10;
-  if (problem.dtype == at::kBFloat16) return 2e-2;
-  const bool tf32 = problem.device.is_cuda() && cudnn::allows_tf32();
-  return problem.dtype == at::kFloat && !tf32 ? 1e-4 : 3e-3;
+               {"cudnn.plain", "cudnn.channels_last", "cudnn.deterministic", "onednn.channels_last",
+                "direct.columns", "aten.depthwise", "aten.im2col", "nnpack", "upcast.depthwise",
+                "upcast.direct.pixels", "upcast.winograd.f4.large"});
+  }
+  return all;
 }
 
 }  // namespace torchplan

@@ -10,16 +10,13 @@
 namespace torchplan {
 
 inline constexpr char kStock[] = "torch";
+inline constexpr std::string_view kUpcast = "upcast.";
 
 // Throws Error, with the reason alone, if the candidate cannot run the problem.
-Kernel prepare(const std::string& name, const Problem&, bool channels_last,
-               const std::optional<NativeRecipe>& = std::nullopt);
+Solver solver_for(const std::string& name, const Problem&, bool channels_last,
+                  std::optional<Schedule> timed = std::nullopt);
 
-// Those that are worth trying on a convolution, stock first.
-const std::vector<std::string>& conv_candidates();
-
-// The largest difference, as a share of the largest expected value. Infinite if they are unlike.
-double relative_error(const at::Tensor& actual, const at::Tensor& expected);
-double default_tolerance(const Problem&);
+// Those that are worth trying, stock first.
+std::vector<std::string> candidates_for(const Problem&);
 
 }  // namespace torchplan

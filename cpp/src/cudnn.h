@@ -1,4 +1,4 @@
-// Replays one cuDNN engine. The library is loaded at run time, so building needs no CUDA.
+// Replays one of cuDNN's convolution engines, or one of its recurrent algorithms.
 #pragma once
 
 #include <ATen/ATen.h>
@@ -10,7 +10,7 @@
 #include <utility>
 #include <vector>
 
-#include "problem.h"
+#include "kernel.h"
 
 namespace torchplan::cudnn {
 
@@ -42,6 +42,9 @@ class Plan {
   std::shared_ptr<Descriptor> plan_;
   mutable std::mutex launching_;  // not all of cuDNN's plans may be used by two threads at once
 };
+
+// Nothing unless the name is one such as "cudnn.persistent".
+std::optional<Solver> recurrent_solver(const std::string& name, const Problem&);
 
 bool allows_tf32();
 at::Tensor with_bias(at::Tensor result, const at::Tensor& bias);

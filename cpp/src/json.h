@@ -14,6 +14,7 @@ class Json {
   static Json parse(std::string_view text);
 
   bool is_null() const { return kind_ == Kind::kNull; }
+  bool is_text() const { return kind_ == Kind::kText; }
   // An object's member, or an array's item. One that is not there is null.
   const Json& operator[](std::string_view key) const;
   const Json& at(std::size_t index) const;

@@ -11,22 +11,27 @@
 
 namespace torchplan {
 
-using Operand = const at::Tensor&;
+using Given = const at::Tensor&;
+
+class PackedWeights;
 
 // A candidate made ready for one problem. If there is a `pack`, `run` gets its result in place of
 // the weight. The result may have any strides.
 struct Kernel {
-  std::function<at::Tensor(Operand input, Operand weight, Operand bias)> run;
-  std::function<at::Tensor(Operand weight)> pack = nullptr;
-  std::shared_ptr<const NativeConv> fused = nullptr;  // can do the calls around it in one pass
-  std::int64_t workspace = 0;
+  std::function<at::Tensor(Given input, Given weight, Given bias)> run;
+  std::function<at::Tensor(Given weight)> pack = nullptr;
+  std::int64_t workspace = 0, packed_bytes = 0;
   bool deterministic = true;
+  std::string packing = "";  // equal for kernels that read the same packed form, at any sizes
+  double tolerance = 0;      // if its arithmetic is narrower than the problem's
 };
 
-// What a package says of a candidate on the native core, in place of what its name implies.
-struct NativeRecipe {
-  std::string kernel;  // its name in csrc/python/kernels.cpp
-  Scheduling schedule;
+// The same for any problem, on its operands in order.
+struct Solver {
+  std::function<Tensors(const Tensors&, PackedWeights&)> run;
+  std::int64_t workspace = 0, packed_bytes = 0;
+  bool deterministic = true;
+  double tolerance = 0;
 };
 
 // A refusal, unless the condition holds.

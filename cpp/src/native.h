@@ -3,11 +3,10 @@
 
 #include <ATen/ATen.h>
 
+#include <optional>
 #include <string>
-#include <variant>
-#include <vector>
 
-#include "core.h"
+#include "executor/catalog.h"
 #include "problem.h"
 
 namespace torchplan {
@@ -18,41 +17,38 @@ const KernelSet& kernels();
 // The tensor with exactly a dense layout's strides: itself, its memory, or else a copy. Any dtype.
 at::Tensor relayout(const at::Tensor&, bool channels_last);
 
-// An uninitialised channels_last image, in memory that is used again so as to take no page fault.
-at::Tensor take_image(at::IntArrayRef sizes);
+// torch's threads, and the calling one's workspace, which is good until it asks again.
+Threads team();
+float* scratch(std::int64_t floats);
 
-// Fills `result` with dense images side by side, after a step with its residual. Both may be null.
-void gather(at::TensorList parts, std::int64_t channel_axis, const Pointwise* step,
-            const float* residual, const at::Tensor& result);
+// From what a 2-D convolution, a linear layer or a pooling reads to what it writes.
+ConvShape shape_of(const Problem&);
 
 at::Tensor pool(const Problem&, const at::Tensor& input);
 
-// A schedule, or the kind that the kernel is to fit to this machine.
-using Scheduling = std::variant<Schedule, Blocking>;
-
-// One of a family's kernels, such as "winograd4" or "direct", on a 2-D convolution or a linear
-// layer.
+// A kernel on a 2-D convolution or a linear layer. Without a schedule, it fits one to this machine.
 class NativeConv {
  public:
-  NativeConv(const std::string& family, const Problem&, Scheduling);
+  NativeConv(const Recipe&, const Problem&, std::optional<Schedule>);
 
-  bool gathers() const { return gathers_; }
+  std::string packing() const;
+  std::int64_t packed_bytes() const;
   std::int64_t workspace_bytes() const;
   at::Tensor pack(const at::Tensor& weight) const;
   at::Tensor run(const at::Tensor& input, const at::Tensor& packed, const at::Tensor& bias,
                  bool channels_last) const;
-  // The parts, the residual and the result are dense with their channels innermost.
-  void launch(at::TensorList parts, const Pointwise* before, const at::Tensor& packed,
-              const Pointwise& after, const float* residual, const at::Tensor& result) const;
+  // Adds to a result. Both are dense with their channels innermost.
+  void accumulate(const at::Tensor& input, const at::Tensor& packed,
+                  const at::Tensor& result) const;
 
  private:
   void execute(ConvOperands) const;
 
+  Recipe recipe_;
   const ConvKernel* kernel_;
-  ConvShape shape_;
   Schedule schedule_;
   Sizes output_;
-  bool linear_, exchanged_, reversed_, reads_nchw_, writes_nchw_, gathers_;
+  bool linear_;
 };
 
 }  // namespace torchplan

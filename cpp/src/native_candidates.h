@@ -10,6 +10,6 @@ namespace torchplan {
 
 // Nothing if the name is of no such candidate. Convolutions are 2-D or 3-D.
 std::optional<Kernel> native_candidate(const std::string& name, const Problem&, bool channels_last,
-                                       const std::optional<NativeRecipe>&);
+                                       std::optional<Schedule>);
 
 }  // namespace torchplan

@@ -1,272 +1,223 @@
 // The operators that packages call, as torchplan.compiling defines them.
 #include <torch/library.h>
 
-#include <limits>
-#include <map>
 #include <mutex>
+#include <set>
 
+#include "attached.h"
 #include "candidates.h"
-#include "step.h"
-#include "weights.h"
+#include "executor/bundle.h"
+#include "stages.h"
+#include "trials.h"
 
 namespace torchplan {
 namespace {
 
-constexpr std::int64_t kCallFormat = 1;
+constexpr std::int64_t kCallFormat = 1, kTermsFormat = 2;
+constexpr std::size_t kMostCached = 4096;
 
-const float* address_of(const at::Tensor& tensor) {
-  return tensor.defined() ? tensor.const_data_ptr<float>() : nullptr;
+[[noreturn]] void damaged(const std::string& cause) {
+  throw Error("The package is damaged: " + cause + ". Export the model again.");
 }
 
-void require_floats(const at::Tensor& tensor, bool fits, const char* what) {
-  if (!(fits && tensor.is_cpu() && tensor.scalar_type() == at::kFloat)) {
-    throw Error(c10::str("A chain's ", what, " must be float32 on the CPU, and of its sizes."));
-  }
+// Never destroyed: libtorch's allocators and cuDNN may be gone by the time that it would be.
+template <class Value, class Make>
+std::shared_ptr<const Value> cached(const std::string& key, Make make) {
+  static std::mutex mutex;
+  static auto& all = *new std::unordered_map<std::string, std::shared_ptr<const Value>>;
+  const std::lock_guard lock(mutex);
+  if (const auto found = all.find(key); found != all.end()) return found->second;
+  if (all.size() >= kMostCached) all.clear();
+  return all.emplace(key, std::make_shared<const Value>(make())).first->second;
 }
 
-// Pointwise work on one side of a kernel.
-class Stage {
- public:
-  Stage(const Json& stage, Index channels)
-      : channels_(channels), zeros_(channels), ones_(channels, 1) {
-    constexpr std::string_view kRoles[] = {"weight", "bias", "mean", "variance"};
-    for (const Json& norm : stage["norms"].items()) {
-      norms_.push_back({{}, float(norm["epsilon"].number())});
-      for (const Json& name : norm["vectors"].items()) {
-        const auto role = std::ranges::find(kRoles, name.text()) - kRoles;
-        if (role == std::ssize(kRoles)) throw Error("A norm has no vector '" + name.text() + "'.");
-        norms_.back().roles.push_back(role), ++vectors_;
-      }
-    }
-    constexpr float kInfinity = std::numeric_limits<float>::infinity();
-    static const std::map<std::string, Ending> kEndings = {
-        {"", {Activation::kClamp, -kInfinity, kInfinity}},
-        {"relu", {Activation::kClamp, 0, kInfinity}},
-        {"relu6", {Activation::kClamp, 0, 6}},
-        {"hardtanh", {Activation::kClamp, -1, 1}},
-        {"leaky_relu", {Activation::kLeakyRelu, 0.01f}},
-        {"hardswish", {Activation::kHardswish}},
-        {"silu", {Activation::kSilu}},
-        {"gelu", {Activation::kGelu}},
-        {"gelu_tanh", {Activation::kGeluTanh}}};
-    const std::string name = stage["activation"].text();
-    if (!kEndings.contains(name)) throw Error("The C++ library has no activation '" + name + "'.");
-    const Ending& usual = kEndings.at(name);
-    ending_ = {usual.kind, float(stage["low"].number(usual.low)),
-               float(stage["high"].number(usual.high))};
-    empty_ = norms_.empty() && name.empty();
-  }
-
-  bool empty() const { return empty_; }
-  std::size_t vectors() const { return vectors_; }
-
-  Step step(const at::Tensor& bias, at::TensorList vectors) const {
-    Step result(channels_, address_of(bias.defined() ? relayout(bias, false) : bias));
-    auto next = vectors.begin();
-    for (const Norm& norm : norms_) {
-      at::Tensor dense[4];
-      const float* values[4] = {nullptr, nullptr, zeros_.data(), ones_.data()};
-      for (const auto role : norm.roles) {
-        require_floats(*next, next->numel() == channels_, "vectors");
-        dense[role] = next++->resolve_neg().contiguous();
-        values[role] = address_of(dense[role]);
-      }
-      result = result.normalized(values[0], values[1], values[2], values[3], norm.epsilon);
-    }
-    return result.activated(ending_.kind, ending_.low, ending_.high);
-  }
-
- private:
-  struct Norm {
-    std::vector<std::ptrdiff_t> roles;
-    float epsilon;
-  };
-  struct Ending {
-    Activation kind;
-    float low = 0, high = 0;
-  };
-
-  Index channels_;
-  std::vector<float> zeros_, ones_;
-  std::vector<Norm> norms_;
-  std::size_t vectors_ = 0;
-  Ending ending_;
-  bool empty_;
-};
-
-struct ChainOperands {
-  at::TensorList tensors;  // the parts, and then the vectors that the norms name
-  at::Tensor weight, bias, residual;
-};
-
-at::TensorList parts_of(const Json& call, at::TensorList tensors) {
-  std::int64_t count = std::ssize(tensors);
-  for (const char* stage : {"before", "after"}) {
-    for (const Json& norm : call[stage]["norms"].items())
-      count -= std::ssize(norm["vectors"].items());
-  }
-  if (count < 1) throw Error("A chain needs an input, and then each vector that its norms name.");
-  return tensors.slice(0, count);
-}
-
-// Of the sizes that the parts have side by side, and with no memory behind it.
-at::Tensor blank_input(at::TensorList parts) {
-  if (parts.size() == 1) return parts[0];
-  Sizes sizes = parts[0].sizes().vec();
-  for (const at::Tensor& part : parts) {
-    require_floats(part,
-                   part.dim() == 4 && sizes.size() == 4 && part.size(0) == sizes[0] &&
-                       part.size(2) == sizes[2] && part.size(3) == sizes[3],
-                   "parts");
-    if (&part != &parts[0]) sizes[1] += part.size(1);
-  }
-  return at::empty({}, at::kFloat).expand(sizes);
-}
-
-// One call on operands of one signature.
-class Chain {
- public:
-  Chain(const Json& call, const ChainOperands& given)
-      : parts_(parts_of(call, given.tensors).size()),
-        problem_(Problem::of_call(call, blank_input(given.tensors.slice(0, parts_)), given.weight,
-                                  given.bias)),
-        axis_(problem_.is_linear() ? std::ssize(problem_.input) - 1 : 1),
-        before_(call["before"], problem_.input[axis_]),
-        after_(call["after"], problem_.output[axis_]),
-        gathers_(parts_ > 1 || !before_.empty()),
-        finishes_(given.residual.defined() || !after_.empty()),
-        changing_(call["changing"].flag()),
-        held_(call["held"].flag()),
-        channels_last_(held_ || call["layout"].text() == "channels_last") {
-    const bool image = problem_.is_conv() && problem_.rank() == 2;
-    if (gathers_) require_floats(given.tensors[0], image, "parts");
-    if (finishes_) require_floats(given.tensors[0], image || problem_.is_linear(), "input");
-    if (given.residual.defined()) {
-      require_floats(given.residual, given.residual.sizes() == problem_.output, "residual");
-    }
-    const std::string name = call["candidate"].text();
-    std::optional<NativeRecipe> recipe;
-    if (const Json& schedule = call["schedule"]; !schedule.is_null()) {
-      recipe = {call["kernel"].text(), Schedule{schedule.at(0).integer(), schedule.at(1).flag()}};
-    }
+std::shared_ptr<const Json> read_call(std::string_view text, std::int64_t newest) {
+  const auto call = cached<Json>(std::string(text), [&] {
     try {
-      kernel_ = prepare(name, problem_, channels_last_, recipe);
-    } catch (const Error& refusal) {
-      throw Error(c10::str("The package's candidate '", name, "' cannot run ", problem_.describe(),
-                           ": ", refusal.what(),
-                           ". Tune and export again on a machine like this."));
+      return Json::parse(text);
+    } catch (const Error& cause) {
+      damaged(cause.what());
     }
-    // Stock PyTorch was timed on the layout that it would have been given.
-    wants_contiguous_ = name == kStock && problem_.is_conv() && call["layout"].is_null();
-  }
-
-  at::Tensor run(const ChainOperands& given) {
-    const bool image = !problem_.is_linear(), one_pass = kernel_.fused && (held_ || !image);
-    std::vector<at::Tensor> parts = given.tensors.slice(0, parts_).vec();
-    if (gathers_ || one_pass) {
-      for (at::Tensor& part : parts) part = relayout(part, image);
-    }
-    std::optional<Step> first;
-    if (!before_.empty()) first = before_.step({}, given.tensors.slice(parts_));
-    const Pointwise first_view = first ? first->view() : Pointwise{};
-    const Pointwise* before = first ? &first_view : nullptr;
-    if (gathers_ && !(one_pass && kernel_.fused->gathers())) {
-      const at::Tensor gathered = take_image(problem_.input);
-      gather(parts, 1, std::exchange(before, nullptr), nullptr, gathered);
-      parts = {gathered};
-    }
-
-    const at::Tensor weight =
-        changing_ && kernel_.pack ? kernel_.pack(given.weight) : packed_.get(kernel_, given.weight);
-    const at::Tensor residual =
-        given.residual.defined() ? relayout(given.residual, image) : at::Tensor();
-    const at::TensorList vectors = given.tensors.slice(parts_ + before_.vectors());
-    if (one_pass) {
-      const at::Tensor result =
-          image ? take_image(problem_.output) : at::empty(problem_.output, at::kFloat);
-      const Step after = after_.step(given.bias, vectors);
-      kernel_.fused->launch(parts, before, weight, after.view(), address_of(residual), result);
-      return result;
-    }
-    at::Tensor result =
-        kernel_.run(wants_contiguous_ ? relayout(parts[0], false) : parts[0], weight, given.bias);
-    if (finishes_) {
-      const Step after = after_.step({}, vectors);
-      const Pointwise view = after.view();
-      result = relayout(result, image);
-      gather(result, axis_, &view, address_of(residual), result);
-    }
-    return relayout(result, channels_last_);
-  }
-
- private:
-  std::size_t parts_;
-  Problem problem_;
-  std::int64_t axis_;  // of the channels
-  Stage before_, after_;
-  bool gathers_, finishes_, changing_, held_, channels_last_, wants_contiguous_;
-  Kernel kernel_;
-  PackedWeights packed_;
-};
-
-Json read_call(std::string_view text) {
-  try {
-    Json call = Json::parse(text);
-    if (call["format"].integer() <= kCallFormat) return call;
-  } catch (const Error& cause) {
-    throw Error(c10::str("The package is damaged: ", cause.what(), ". Export the model again."));
-  }
+  });
+  if ((*call)["format"].integer() <= newest) return call;
   throw Error("The package is from a later torchplan. Build against the one that exported it.");
 }
 
-void append_signature(const at::Tensor& tensor, std::string& key) {
-  const std::int64_t traits[] = {tensor.defined() ? tensor.dim() : -1,
-                                 tensor.defined() ? std::int64_t(tensor.scalar_type()) : 0,
-                                 tensor.defined() ? tensor.get_device() : 0};
-  key.append(reinterpret_cast<const char*>(traits), sizeof traits);
-  if (!tensor.defined()) return;
-  key.append(reinterpret_cast<const char*>(tensor.sizes().data()), tensor.dim() * sizeof traits[0]);
+bool is_channels_last(const Json& call) {
+  return call["held"].flag() || call["layout"].text() == "channels_last";
 }
 
-Chain& chain_for(std::string_view call, const ChainOperands& operands) {
-  static std::mutex mutex;
-  // Never destroyed: libtorch's allocators and cuDNN may be gone by the time that it would be.
-  static auto& chains = *new std::unordered_map<std::string, std::unique_ptr<Chain>>;
-  std::string key(call);
-  for (const at::Tensor& each : operands.tensors) append_signature(each, key);
-  for (const at::Tensor* each : {&operands.weight, &operands.bias, &operands.residual}) {
-    append_signature(*each, key);
+// It is checked once for each kind of call: this may be another processor than the one that tuned.
+Solver checked_solver(const Json& call, const Tensors& operands) {
+  static std::set<std::string> checked;  // under the mutex of `cached`
+  const Problem problem = Problem::of_call(call, operands);
+  const std::string name = operands[0].numel() ? call["candidate"].text() : kStock;
+  std::optional<Schedule> timed;
+  if (const Json& it = call["schedule"]; !it.is_null())
+    timed = {it.at(0).integer(), it.at(1).flag()};
+  try {
+    if (const std::string kind = name + problem.sizeless(); !checked.contains(kind)) {
+      Trials(problem, {}, operands, is_channels_last(call)).admit(name);
+      checked.insert(kind);
+    }
+    return solver_for(name, problem, is_channels_last(call), timed);
+  } catch (const Error& refusal) {
+    if (call["or_stock"].flag()) return solver_for(kStock, problem, is_channels_last(call));
+    throw Error(c10::str("The package's candidate '", name, "' cannot run ", problem.describe(),
+                         ": ", refusal.what(), ". Tune and export again on a machine like this."));
   }
-  const std::lock_guard lock(mutex);
-  std::unique_ptr<Chain>& found = chains[key];
-  if (!found) found = std::make_unique<Chain>(read_call(call), operands);
-  return *found;
+}
+
+Tensors solve(const Json& call, std::string_view text, const Tensors& operands) {
+  std::string key(text);
+  const auto append = [&](at::IntArrayRef numbers) {
+    key.append(reinterpret_cast<const char*>(numbers.data()), numbers.size() * sizeof numbers[0]);
+  };
+  for (Given it : operands) {
+    if (it.defined()) append({it.dim(), std::int64_t(it.scalar_type()), it.get_device()});
+    append(it.defined() ? it.sizes() : at::IntArrayRef({-1}));
+  }
+  const auto solver = cached<Solver>(key, [&] { return checked_solver(call, operands); });
+  PackedWeights for_this_call;
+  if (!solver->packed_bytes || call["changing"].flag()) return solver->run(operands, for_this_call);
+  const auto make = [] { return std::make_unique<PackedWeights>(); };
+  return solver->run(operands, attached_to<PackedWeights>(operands[1], make));
 }
 
 using Optional = const std::optional<at::Tensor>&;
 
 at::Tensor chain(at::TensorList tensors, Optional weight, Optional bias, Optional residual,
-                 Optional, std::string_view call) {
+                 Optional, std::string_view text) {
   const at::NoGradGuard no_grad;
+  const auto parsed = read_call(text, kCallFormat);
+  const Json &call = *parsed, &before = call["before"], &after = call["after"];
+  if (tensors.size() <= vectors_in(before) + vectors_in(after))
+    throw Error("A chain needs an input, and then each vector that its norms name.");
+  const std::size_t parts = tensors.size() - vectors_in(before) - vectors_in(after);
   const at::Tensor none;
-  const ChainOperands operands{tensors, weight.value_or(none), bias.value_or(none),
-                               residual.value_or(none)};
-  return chain_for(call, operands).run(operands);
+  at::Tensor x = parts > 1 ? at::cat(tensors.slice(0, parts), 1) : tensors[0];
+  if (!before.is_null()) x = through(before, x, tensors.slice(parts), none, 1);
+  x = solve(call, text, {x, weight.value_or(none), bias.value_or(none)})[0];
+  const std::int64_t axis = call["op"].text() == "linear" ? x.dim() - 1 : 1;
+  x = through(after, x, tensors.slice(parts + vectors_in(before)), residual.value_or(none), axis);
+  return relayout(x, is_channels_last(call));
 }
 
+// The call says which of the operation's operands are tensors. A recurrent layer's are its input,
+// the sizes of a packed sequence's steps, h, c, the dropout and its weights.
+Tensors joint(at::TensorList tensors, Optional, Optional, std::string_view text) {
+  const at::NoGradGuard no_grad;
+  const auto call = read_call(text, kCallFormat);
+  Tensors operands;
+  std::size_t used = 0;
+  for (const Json& role : (*call)["operands"].items())
+    operands.push_back(role.is_text() ? tensors.at(used++) : at::Tensor());
+  if (operands.size() < 6 || !(*call)["dense"].flag()) damaged("a call lacks its operands");
+  if ((*call)["op"].text() == "scaled_dot_product_attention") {
+    operands.resize(4);
+  } else {
+    operands.erase(operands.begin() + 4), operands.erase(operands.begin() + 1);
+  }
+  Tensors results = solve(*call, text, operands);
+  for (at::Tensor& each : results) each = relayout(each, false);
+  return results;
+}
+
+// The tensor itself, or a copy with the layout's strides.
+at::Tensor laid_out(const at::Tensor& tensor, const TensorLayout& layout) {
+  constexpr at::ScalarType kTypes[] = {at::kFloat, at::kBool, at::kLong};  // by Element
+  if (!tensor.is_cpu() || tensor.scalar_type() != kTypes[int(layout.element)] ||
+      tensor.sizes() != layout.sizes) {
+    damaged("a program's inputs are not those that it was made for");
+  }
+  if (tensor.strides() == layout.strides && !tensor.is_neg()) return tensor;
+  return at::empty_strided(layout.sizes, layout.strides, tensor.options()).copy_(tensor);
+}
+
+std::shared_ptr<const BundleCall> call_in(const at::Tensor& bundle, at::IntArrayRef sizes) try {
+  if (!bundle.is_cpu() || bundle.scalar_type() != at::kByte || !bundle.is_contiguous())
+    damaged("its programs are not in the CPU's memory");
+  const auto make = [&] {
+    return std::make_unique<Bundle>(bundle.const_data_ptr(), bundle.numel(), kernels());
+  };
+  if (auto call = attached_to<Bundle>(bundle, make).call_for(sizes.vec(), team())) return call;
+  throw Error(c10::str("The package has no program for the sizes ", sizes,
+                       ". Export the model with an example like this input."));
+} catch (const std::invalid_argument& cause) {
+  damaged(cause.what());
+}
+
+Tensors program(at::TensorList inputs, at::IntArrayRef numbers, at::IntArrayRef results,
+                const at::Tensor& bundle) {
+  const at::NoGradGuard no_grad;
+  const auto call = call_in(bundle, numbers.slice(1));
+  if (inputs.size() != call->inputs.size()) damaged("a program has other inputs");
+  Tensors arguments;
+  for (Given each : inputs) arguments.push_back(laid_out(each, call->inputs[arguments.size()]));
+  Sizes promised;
+  for (const auto& [element, sizes, strides] : call->outputs) {
+    promised.push_back(std::ssize(sizes));
+    for (const Sizes* each : {&sizes, &strides})
+      promised.insert(promised.end(), each->begin(), each->end());
+    if (element != Element::kFloat) damaged("a program's result is no float");
+  }
+  if (results != promised) damaged("a program's results are not those that are expected");
+  for (const TensorLayout& each : call->outputs)
+    arguments.push_back(at::empty_strided(each.sizes, each.strides, at::kFloat));
+  std::vector<float*> addresses;
+  for (Given each : arguments) addresses.push_back(static_cast<float*>(each.data_ptr()));
+  call->run(addresses.data(), scratch(call->scratch_floats(team().count)), team());
+  return {arguments.begin() + inputs.size(), arguments.end()};
+}
+
+bool is_of_kind(const at::Tensor& input, const Json& kind) {
+  return dtype_name(input.scalar_type()) == kind["dtype"].text() &&
+         c10::DeviceTypeName(input.device().type(), true) == kind["device"].text();
+}
+
+[[noreturn]] void refuse(const std::string& wanted, at::TensorList inputs) {
+  std::string got;
+  for (Given it : inputs) {
+    got += c10::str(got.empty() ? "" : " and ", dtype_name(it.scalar_type()), " ", it.sizes(),
+                    " on ", it.device());
+  }
+  throw Error("The package was exported for " + wanted + ", and got " + got +
+              ". Export the model with an example like this input, or with `dynamic` axes.");
+}
+
+Tensors admit_all(at::TensorList inputs, std::string_view text) {
+  const auto terms = read_call(text, kTermsFormat);
+  const std::vector<Json>& kinds = (*terms)["inputs"].items();
+  std::vector<double> sizes;
+  bool fits = kinds.size() == inputs.size();
+  for (std::size_t at = 0; fits && at < inputs.size(); ++at) {
+    fits = is_of_kind(inputs[at], kinds[at]) &&
+           inputs[at].dim() == std::ssize(kinds[at]["order"].items());
+    sizes.insert(sizes.end(), inputs[at].sizes().begin(), inputs[at].sizes().end());
+  }
+  const std::string formulas = (*terms)["formulas"].text();
+  const auto words = cached<Words>(formulas, [&] { return Words(formulas); });
+  if (!fits || !Reader(*words, sizes).evaluate(sizes)) refuse((*terms)["described"].text(), inputs);
+  const at::NoGradGuard no_grad;
+  Tensors copies;
+  for (Given it : inputs) {
+    const Sizes order = kinds[copies.size()]["order"].integers();
+    copies.push_back(at::empty_permuted(it.sizes(), order, it.options()).copy_(it));
+  }
+  return copies;
+}
+
+// Release 0.1 has one of these for each input.
 at::Tensor admit(const at::Tensor& input, std::string_view text) {
-  const Json terms = read_call(text);
-  const Sizes sizes = terms["sizes"].integers();
-  const std::string dtype = terms["dtype"].text(), device = terms["device"].text();
-  if (input.sizes() != sizes || dtype_name(input.scalar_type()) != dtype ||
-      c10::DeviceTypeName(input.device().type(), true) != device) {
-    throw Error(c10::str("The package was exported for a ", dtype, " input of the sizes ",
-                         at::IntArrayRef(sizes), " on ", device, ", and got ",
-                         dtype_name(input.scalar_type()), " ", input.sizes(), " on ",
-                         input.device(), ". Export the model with an example like this input."));
+  const auto terms = read_call(text, kTermsFormat);
+  const Sizes sizes = (*terms)["sizes"].integers();
+  if (input.sizes() != sizes || !is_of_kind(input, *terms)) {
+    refuse(c10::str("a ", (*terms)["dtype"].text(), " input of the sizes ", at::IntArrayRef(sizes),
+                    " on ", (*terms)["device"].text()),
+           input);
   }
   const at::NoGradGuard no_grad;
-  return at::empty_strided(sizes, terms["strides"].integers(), input.options()).copy_(input);
+  return at::empty_strided(sizes, (*terms)["strides"].integers(), input.options()).copy_(input);
 }
 
 }  // namespace
@@ -275,12 +226,19 @@ TORCH_LIBRARY(torchplan, library) {
   library.def(
       "chain(Tensor[] tensors, Tensor? weight, Tensor? bias, Tensor? residual, Tensor? layer, "
       "str call) -> Tensor");
+  library.def("joint(Tensor[] tensors, Tensor? seed, Tensor? layer, str call) -> Tensor[]");
+  library.def(
+      "program(Tensor[] inputs, SymInt[] numbers, SymInt[] results, Tensor bundle) -> Tensor[]");
   library.def("admit(Tensor input, str terms) -> Tensor");
+  library.def("admit.all(Tensor[] inputs, str terms) -> Tensor[]");
 }
 
 TORCH_LIBRARY_IMPL(torchplan, CompositeExplicitAutograd, library) {
   library.impl("chain", chain);
+  library.impl("joint", joint);
+  library.impl("program", program);
   library.impl("admit", admit);
+  library.impl("admit.all", admit_all);
 }
 
 }  // namespace torchplan

@@ -7,13 +7,14 @@
 #include <set>
 #include <sstream>
 
-#include "json.h"
+#include "problem.h"
 
 namespace torchplan {
 namespace {
 
 constexpr std::string_view kSealMark = "torchplan-seal ";
 constexpr std::streamoff kLongestSeal = 4096;
+constexpr std::int64_t kPackageFormat = 2;
 
 std::uint32_t crc32_of(std::istream& file, std::streamoff bytes) {
   std::array<std::uint32_t, 256> table;
@@ -50,10 +51,10 @@ void check_processor(const Json& seal) {
   const std::set<std::string> features = processor_features();
   std::string lacking;
   for (const Json& feature : seal["needs"].items()) {
-    if (!features.empty() && !features.contains(feature.text())) lacking += " " + feature.text();
+    if (!features.empty() && !features.contains(feature.text())) lacking += c10::str(" ", feature.text());
   }
   if (uname(&system) == 0 && seal["machine"].text() != system.machine) {
-    lacking = " " + seal["machine"].text();
+    lacking = c10::str(" ", seal["machine"].text());
   }
   if (!lacking.empty()) {
     throw Error("it was built for instructions that this processor lacks:" + lacking +
@@ -72,21 +73,55 @@ void check_seal(const std::string& path) {
     throw Error("it is cut short, or torchplan.export did not write it");
   }
   const Json seal = Json::parse(tail.substr(mark + kSealMark.size()));
+  if (seal["format"].integer() > kPackageFormat) {
+    throw Error("it is from a later torchplan. Build against the one that exported it");
+  }
   if (seal["crc32"].integer(-1) != crc32_of(file, start + mark)) {
     throw Error("it is damaged. Copy or export it again");
   }
   check_processor(seal);
 }
 
+using Loader = torch::inductor::AOTIModelPackageLoader;
+
+Json metadata(Loader& loader, const std::string& key) {
+  const auto all = loader.get_metadata();
+  return Json::parse(all.contains(key) ? all.at(key) : "[]");
+}
+
+void warm_up(Loader& loader) {
+  const Json inputs = metadata(loader, "torchplan.warm_up");
+  std::vector<at::Tensor> zeros;
+  for (const Json& it : inputs.items()) {
+    const auto options = at::device(it["device"].text()).dtype(dtype_named(it["dtype"].text()));
+    zeros.push_back(at::zeros(it["sizes"].integers(), options));
+  }
+  if (!zeros.empty()) loader.run(zeros);
+}
+
 }  // namespace
 
-std::unique_ptr<torch::inductor::AOTIModelPackageLoader> load_package(const std::string& path) {
-  try {
-    check_seal(path);
-    return std::make_unique<torch::inductor::AOTIModelPackageLoader>(path);
-  } catch (const std::exception& cause) {
-    throw Error("Cannot load the package '" + path + "': " + cause.what() + ".");
+std::unique_ptr<Loader> load_package(const std::string& path) { return load_package(path, {}); }
+
+std::unique_ptr<Loader> load_package(const std::string& path, const PackageOptions& options) try {
+  if (options.runners < 1) throw Error("it needs one runner or more");
+  check_seal(path);
+  auto loader = std::make_unique<Loader>(path, "model", false, options.runners);
+  if (options.warm_up) warm_up(*loader);
+  return loader;
+} catch (const std::exception& cause) {
+  throw Error("Cannot load the package '" + path + "': " + cause.what() + ".");
+}
+
+std::string report(Loader& loader) {
+  const Json choices = metadata(loader, "torchplan.choices");
+  std::string lines;
+  for (const Json& it : choices.items()) {
+    const std::string name = it["candidate"].text(), reason = it["reason"].text();
+    lines += c10::str(it["layer"].text(), ": ", it["problem"].text(), ": ",
+                      reason.empty() ? name : "torch, not " + name + " (" + reason + ")", "\n");
   }
+  return lines;
 }
 
 }  // namespace torchplan

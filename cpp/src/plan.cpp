@@ -1,145 +1,51 @@
-// Plan: picks a convolution's candidate as torchplan does in Python, and runs it.
-#include <ATen/DeviceAccelerator.h>
-#include <torch/csrc/autograd/custom_function.h>
+// Plan: picks a layer's candidate as torchplan does in Python, and runs it.
 #include <torchplan/plan.h>
 
-#include <chrono>
 #include <cmath>
 #include <mutex>
 
 #include "candidates.h"
-#include "plan_file.h"
-#include "weights.h"
+#include "cudnn.h"
+#include "gradients.h"
+#include "trials.h"
 
 namespace torchplan {
+
+struct Verdict {
+  std::string name, why;
+};
+
+// One problem in one layer, settled.
+struct Route {
+  Verdict verdict;
+  std::string call, gradient_pin;
+  Solver solver;
+  std::shared_ptr<PackedWeights> packed;
+
+  Tensors run(const Tensors& operands) const {
+    const at::NoGradGuard no_grad;
+    return solver.run(operands, *packed);
+  }
+};
+
+struct LayerState {
+  std::map<std::string, std::shared_ptr<const Route>> routes;  // by signature
+  std::map<std::string, Verdict> verdicts;           // by the same, with lengths to a factor of two
+  std::map<std::string, std::int64_t> packed_bytes;  // by candidate and kind of call
+  std::shared_ptr<PackedWeights> packed;
+  std::shared_ptr<const Route> last;
+};
+
 namespace {
 
-constexpr int kRounds = 7;
-constexpr double kHopeless = 2.0;  // times the leader's, after the second round
-constexpr double kNoise = 0.03;    // a gain below this keeps stock
+constexpr std::size_t kMostRoutes = 256;  // in one layer
 
-struct Entrant {
-  std::string name;
-  Kernel kernel;
-  at::Tensor weight;  // as the kernel takes it
-  double seconds = INFINITY;
-};
-
-// Tries candidates on one problem, with the real weight and a made-up input.
-class Trials {
- public:
-  Trials(const Problem& problem, const Terms& terms, const at::Tensor& input,
-         const at::Tensor& weight, const at::Tensor& bias, bool channels_last)
-      : problem_(problem),
-        terms_(terms),
-        weight_(weight),
-        bias_(bias),
-        channels_last_(channels_last) {
-    // A wrong kernel could look right on the caller's values. These use no generator.
-    const at::Tensor count = at::arange(input.numel(), input.options().dtype(at::kDouble));
-    input_ = at::empty_like(input).copy_(count.square().sin().view(input.sizes()));
-  }
-
-  // The members of a family that the terms let in and that are right. All, if it has no name.
-  std::vector<Entrant> admitted(const std::string& family) {
-    std::vector<std::string> names;
-    for (const std::string& name : conv_candidates()) {
-      if (family.empty() || belongs(name, family)) names.push_back(name);
-    }
-    if (names.empty()) names.push_back(family);  // such as a cuDNN engine
-    std::vector<Entrant> entrants;
-    for (const std::string& name : names) {
-      try {
-        entrants.push_back(admit(name));
-      } catch (const c10::Error& failure) {
-        reasons_ += c10::str("\n  ", name, ": ", failure.what_without_backtrace());
-      } catch (const std::exception& refusal) {
-        reasons_ += c10::str("\n  ", name, ": ", refusal.what());
-      }
-    }
-    return entrants;
-  }
-
-  const std::string& reasons() const { return reasons_; }
-
-  // Rivals take turns, and each is judged by its best time.
-  Entrant fastest(std::vector<Entrant> entrants) const {
-    const auto leader = [&] { return std::ranges::min(entrants, {}, &Entrant::seconds); };
-    for (int round = 0; round < kRounds && entrants.size() > 1; ++round) {
-      for (Entrant& each : entrants) each.seconds = std::min(each.seconds, time(each));
-      const double limit = round ? kHopeless * leader().seconds : INFINITY;
-      std::erase_if(entrants, [&](const Entrant& each) { return each.seconds > limit; });
-    }
-    const bool stock_will_do =
-        entrants[0].name == kStock && leader().seconds > (1 - kNoise) * entrants[0].seconds;
-    return stock_will_do ? entrants[0] : leader();
-  }
-
- private:
-  Entrant admit(const std::string& name) {
-    const Rules& rules = terms_.rules;
-    if (!terms_.pin.empty() && !belongs(name, terms_.pin)) throw Error("the layer is pinned");
-    constexpr std::string_view kUpcast = "upcast.";
-    const std::string inner = name.starts_with(kUpcast) ? name.substr(kUpcast.size()) : name;
-    for (const std::string& family : rules.exclude.value_or(std::vector<std::string>())) {
-      if (belongs(name, family) || belongs(inner, family)) throw Error(family + " is excluded");
-      const bool library =
-          family == "aten" || family == (problem_.device.is_cuda() ? "cudnn" : "onednn");
-      if (inner == kStock && library) throw Error("it may use " + family + ", which is excluded");
-    }
-    const Kernel kernel = prepare(name, problem_, channels_last_);
-    const bool flagged = name != kStock && at::globalContext().deterministicAlgorithms();
-    if (!kernel.deterministic && (flagged || rules.deterministic.value_or(false))) {
-      throw Error("it is not deterministic");
-    }
-    if (kernel.workspace > rules.max_workspace.value_or(kernel.workspace)) {
-      throw Error(c10::str("it needs ", kernel.workspace, " bytes of workspace, over the limit"));
-    }
-    Entrant entrant{name, kernel, kernel.pack ? kernel.pack(weight_) : weight_};
-    if (name == kStock && !rules.tolerance) return entrant;
-    const double error = relative_error(run(entrant).slice(0, -1), expected());
-    if (error > rules.tolerance.value_or(default_tolerance(problem_))) {
-      throw Error(c10::str("it is off by ", error, " of the largest output"));
-    }
-    return entrant;
-  }
-
-  // For the last image, in float64.
-  const at::Tensor& expected() {
-    const auto wide = [](const at::Tensor& it) { return it.defined() ? it.to(at::kDouble) : it; };
-    if (!expected_.defined()) {
-      const Kernel stock = prepare(kStock, problem_, false);
-      expected_ = stock.run(wide(input_.slice(0, -1)), wide(weight_), wide(bias_));
-    }
-    return expected_;
-  }
-
-  at::Tensor run(const Entrant& entrant) const {
-    return relayout(entrant.kernel.run(input_, entrant.weight, bias_), channels_last_);
-  }
-
-  double time(const Entrant& entrant) const {
-    const auto now = [&] {
-      if (!problem_.device.is_cpu()) at::accelerator::synchronizeDevice(problem_.device.index());
-      return std::chrono::steady_clock::now();
-    };
-    const auto start = now();
-    run(entrant);
-    return std::chrono::duration<double>(now() - start).count();
-  }
-
-  const Problem& problem_;
-  const Terms& terms_;
-  at::Tensor input_, weight_, bias_, expected_;
-  bool channels_last_;
-  std::string reasons_;
-};
-
-Entrant choose(Trials& trials, const Terms& terms, const std::string& on_miss,
+Verdict choose(Trials& trials, const Terms& terms, const std::string& on_miss,
                const std::string& where) {
   const bool pinned = !terms.pin.empty();
   if (!terms.choice.empty() && (!pinned || belongs(terms.choice, terms.pin))) {
-    if (const auto planned = trials.admitted(terms.choice); !planned.empty()) return planned[0];
+    const auto planned = trials.admitted(terms.choice);
+    if (!planned.empty()) return {planned[0].name, pinned ? "pinned" : "planned"};
     if (!pinned && on_miss != "error") {
       TORCH_WARN("The plan's choice cannot run ", where, ", so another does:", trials.reasons());
     }
@@ -148,71 +54,32 @@ Entrant choose(Trials& trials, const Terms& terms, const std::string& on_miss,
     throw Error("The plan has no choice that can run " + where + ", and on_miss is 'error'. " +
                 "Tune with an example like this call." + trials.reasons());
   }
-  if (!pinned && on_miss == "stock") {
-    if (const auto stock = trials.admitted(kStock); !stock.empty()) return stock[0];
-  }
+  if (!pinned && on_miss == "stock" && !trials.admitted(kStock).empty())
+    return {kStock, "not in the plan"};
   const std::vector<Entrant> entrants = trials.admitted(terms.pin);
   if (entrants.empty()) {
     const std::string cause =
         pinned ? "The pin '" + terms.pin + "' cannot run " : "The rules leave no candidate for ";
     throw Error(cause + where + ":" + trials.reasons());
   }
-  return trials.fastest(entrants);
+  return {trials.fastest(entrants).name, pinned ? "pinned" : "tuned"};
 }
-
-}  // namespace
-
-// One problem in one layer, settled.
-struct Route {
-  std::string name, gradient_pin;
-  Kernel kernel;
-  ConvOptions steps;
-  bool channels_last, reads_all_weights;
-  PackedWeights packed;
-
-  at::Tensor run(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-    const at::NoGradGuard no_grad;
-    return relayout(kernel.run(input, packed.get(kernel, weight, reads_all_weights), bias),
-                    channels_last);
-  }
-};
-
-namespace {
-
-struct WithStockGradients : torch::autograd::Function<WithStockGradients> {
-  static at::Tensor forward(torch::autograd::AutogradContext* context, const at::Tensor& input,
-                            const at::Tensor& weight, const std::optional<at::Tensor>& bias,
-                            Route* route) {
-    const auto& [stride, padding, dilation, groups, transposed, extra] = route->steps;
-    context->save_for_backward({input, weight});
-    context->saved_data["steps"] =
-        std::tuple(stride, padding, dilation, transposed, extra, groups, bias.has_value());
-    context->saved_data["pin"] = route->gradient_pin;
-    route->packed.clear();  // an optimizer may write without raising the version
-    return route->run(input, weight, bias.value_or(at::Tensor())).detach();
-  }
-
-  static torch::autograd::variable_list backward(torch::autograd::AutogradContext* context,
-                                                 torch::autograd::variable_list grads) {
-    if (const std::string pin = context->saved_data["pin"].toStringRef(); !pin.empty()) {
-      throw Error("The pin '" + pin +
-                  "' binds a convolution's gradients, and in C++ only libtorch " +
-                  "computes those. Pin the forward direction alone.");
-    }
-    const auto saved = context->get_saved_variables();
-    const auto steps = context->saved_data["steps"].toTupleRef().elements().vec();
-    const std::array wanted = {context->needs_input_grad(0), context->needs_input_grad(1),
-                               steps[6].toBool() && context->needs_input_grad(2)};
-    const auto [input, weight, bias] = at::convolution_backward(
-        grads[0], saved[0], saved[1], Sizes{grads[0].size(1)}, steps[0].toIntVector(),
-        steps[1].toIntVector(), steps[2].toIntVector(), steps[3].toBool(), steps[4].toIntVector(),
-        steps[5].toInt(), wanted);
-    return {input, weight, wanted[2] ? bias : at::Tensor(), {}};
-  }
-};
 
 bool suggests_channels_last(const at::Tensor& tensor) {
   return tensor.suggest_memory_format() != at::MemoryFormat::Contiguous;
+}
+
+bool needs_gradients(const Tensors& operands) {
+  const auto is_tracked = [](Given it) { return it.defined() && it.requires_grad(); };
+  return at::GradMode::is_enabled() && std::ranges::any_of(operands, is_tracked);
+}
+
+bool is_a_candidate(const std::string& family) {
+  const auto in_family = [&](const std::string& name) { return belongs(name, family); };
+  for (const char* op : {"conv2d", "linear", "lstm", "scaled_dot_product_attention"}) {
+    if (std::ranges::any_of(candidates_for({op}), in_family)) return true;
+  }
+  return family == "auto" || cudnn::Engine::parse(family);
 }
 
 }  // namespace
@@ -220,8 +87,74 @@ bool suggests_channels_last(const at::Tensor& tensor) {
 struct Plan::State {
   PlanFile file;
   std::mutex mutex;
-  std::map<std::string, std::map<std::string, Route>> routes;  // by layer and signature
-  std::map<std::string, std::string> ran;
+  std::optional<std::int64_t> memory_limit;
+  std::map<std::string, LayerState> layers;
+  std::vector<std::string> order;  // in which they first ran
+
+  std::shared_ptr<const Route> route(const std::string& name, const Problem& problem,
+                                     const Tensors& operands, bool channels_last, bool training) {
+    const std::lock_guard lock(mutex);
+    LayerState& layer = layers[name];
+    const std::string circumstances = c10::str(problem.device, channels_last, training);
+    const std::string key = c10::str(problem.describe(), circumstances,
+                                     problem.scale ? c10::str(std::hexfloat, *problem.scale) : "");
+    if (!layer.routes.contains(key)) {
+      if (layer.routes.size() >= kMostRoutes) layer.routes.clear();
+      const at::NoGradGuard no_grad;
+      Terms terms = file.terms(name, problem, channels_last, training);
+      terms.room = room();
+      const std::string sizes = problem.is_conv() || terms.room || terms.rules.max_workspace
+                                    ? key
+                                    : std::to_string(std::ilogb(problem.volume()));
+      Verdict& verdict = layer.verdicts[problem.sizeless() + circumstances + sizes + terms.choice];
+      const std::string where = problem.describe() + " in layer '" + name + "'";
+      if (training && !problem.is_conv()) {
+        if (!terms.pin.empty() && terms.pin != kStock) {
+          throw Error("The pin '" + terms.pin + "' cannot run " + where +
+                      ": with gradients, only libtorch does. Use a NoGradGuard, or unpin it.");
+        }
+        verdict = {kStock, "it needs gradients"};
+      } else if (verdict.name.empty()) {
+        Trials trials(problem, terms, operands, channels_last);
+        verdict = choose(trials, terms, file.on_miss(), where);
+      }
+      const Solver solver = solver_for(verdict.name, problem, channels_last);
+      layer.packed_bytes[verdict.name + problem.sizeless()] = solver.packed_bytes;
+      if (!layer.packed) layer.packed = std::make_shared<PackedWeights>(file.reads_all_weights());
+      layer.routes[key] = std::make_shared<const Route>(
+          Route{verdict, problem.describe(), terms.gradient_pin, solver, layer.packed});
+    }
+    if (!layer.last) order.push_back(name);
+    return layer.last = layer.routes.at(key);
+  }
+
+  std::optional<std::int64_t> room() const {
+    std::optional<std::int64_t> left = memory_limit;
+    std::int64_t workspace = 0;  // which a later layer's packed weights must leave room for
+    for (const auto& [name, layer] : layers) {
+      for (const auto& [kind, bytes] : layer.packed_bytes) left = left ? *left - bytes : left;
+      for (const auto& [key, route] : layer.routes) {
+        if (route->verdict.name != kStock) workspace = std::max(workspace, route->solver.workspace);
+      }
+    }
+    return left ? std::max<std::int64_t>(*left - workspace, 0) : left;
+  }
+
+  Tensors run(const std::string& name, const Problem& problem, const Tensors& operands) {
+    PackedWeights none;
+    if (!operands[0].numel()) return solver_for(kStock, problem, false).run(operands, none);
+    const bool tracked = needs_gradients(operands);
+    const auto found = route(name, problem, operands, false, tracked);
+    return tracked ? found->solver.run(operands, none) : found->run(operands);
+  }
+
+  // The caller holds the mutex.
+  void choose_again() {
+    for (auto& [name, layer] : layers) {
+      if (layer.packed) layer.packed->clear();
+      layer = {.last = layer.last};
+    }
+  }
 };
 
 Plan::Plan() : state_(std::make_shared<State>()) {}
@@ -241,43 +174,91 @@ at::Tensor Plan::convolve(const std::string& layer, const at::Tensor& input,
     return convolve(layer, input.unsqueeze(0), weight, bias, options).squeeze(0);
   }
   const Problem problem = Problem::of_conv(input, weight, bias, options);
-  if (!input.numel()) return prepare(kStock, problem, false).run(input, weight, bias);
+  const Tensors operands = {input, weight, bias};
+  if (!input.numel()) return state_->run(layer, problem, operands)[0];
   const bool channels_last = suggests_channels_last(input) || suggests_channels_last(weight);
-  const bool tracked =
-      at::GradMode::is_enabled() &&
-      (input.requires_grad() || weight.requires_grad() || (bias.defined() && bias.requires_grad()));
-  const bool training = tracked && weight.requires_grad();
+  const bool tracked = needs_gradients(operands);
+  const auto route =
+      state_->route(layer, problem, operands, channels_last, tracked && weight.requires_grad());
+  const auto forward = [&] { return route->run(operands)[0]; };
+  if (!tracked) return forward();
+  route->packed->clear();  // an optimizer may write without raising the version
+  return with_stock_gradients(forward, operands, problem.steps, route->gradient_pin);
+}
 
-  std::unique_lock lock(state_->mutex);
-  Route& route = state_->routes[layer][c10::str(problem.describe(), channels_last, training)];
-  if (route.name.empty()) {
-    const at::NoGradGuard no_grad;
-    const Terms terms = state_->file.terms(layer, problem, channels_last, training);
-    Trials trials(problem, terms, input, weight, bias, channels_last);
-    const std::string where = problem.describe() + " in layer '" + layer + "'";
-    const Entrant best = choose(trials, terms, state_->file.on_miss(), where);
-    route.name = best.name, route.kernel = best.kernel, route.gradient_pin = terms.gradient_pin;
-    route.steps = problem.steps, route.channels_last = channels_last;
-    route.reads_all_weights = state_->file.reads_all_weights();
+at::Tensor Plan::linear(const std::string& layer, const at::Tensor& input, const at::Tensor& weight,
+                        const at::Tensor& bias) const {
+  const Tensors operands = {input, weight, bias};
+  return state_->run(layer, Problem::of_linear(operands), operands)[0];
+}
+
+at::Tensor Plan::attend(const std::string& layer, const at::Tensor& query, const at::Tensor& key,
+                        const at::Tensor& value, const at::Tensor& mask, bool causal,
+                        std::optional<double> scale) const {
+  const Tensors operands = {query, key, value, mask};
+  return state_->run(layer, Problem::of_attention(operands, causal, scale), operands)[0];
+}
+
+Tensors Plan::recur(const std::string& layer, const at::Tensor& input, Tensors state,
+                    const Tensors& weights, const RnnOptions& options) const {
+  const std::size_t states = options.cell == RnnOptions::kLstm ? 2 : 1;
+  std::erase_if(state, [](Given it) { return !it.defined(); });
+  if (!input.defined() || input.dim() != 3 || weights.size() < 2 || weights[1].dim() != 2 ||
+      (!state.empty() && state.size() != states)) {
+    throw Error(
+        "A recurrent layer needs an input with three axes, its weights, and a whole state.");
   }
-  state_->ran[layer] = route.name;
-  lock.unlock();
-  if (!tracked) return route.run(input, weight, bias);
-  const auto maybe_bias = bias.defined() ? std::optional(bias) : std::nullopt;
-  return WithStockGradients::apply(input, weight, maybe_bias, &route);
+  Tensors operands = {options.batch_first ? input.transpose(0, 1) : input, {}, {}};
+  const std::int64_t rows = options.layers * (1 + options.bidirectional),
+                     batch = operands[0].size(1);
+  const std::int64_t widths[] = {weights[1].size(1), weights[1].size(0) / 4};
+  for (std::size_t at = 0; at < states; ++at)
+    operands[1 + at] = state.empty() ? input.new_zeros({rows, batch, widths[at]}) : state[at];
+  operands.insert(operands.end(), weights.begin(), weights.end());
+  Tensors results = state_->run(layer, Problem::of_rnn(operands, options), operands);
+  if (options.batch_first) results[0] = results[0].transpose(0, 1);
+  return results;
 }
 
 std::string Plan::ran(const std::string& layer) const {
   const std::lock_guard lock(state_->mutex);
-  const auto found = state_->ran.find(layer);
-  if (found == state_->ran.end()) throw Error("Layer '" + layer + "' has not run yet.");
-  return found->second;
+  const auto found = state_->layers.find(layer);
+  if (found == state_->layers.end() || !found->second.last)
+    throw Error("Layer '" + layer + "' has not run yet.");
+  return found->second.last->verdict.name;
+}
+
+std::string Plan::report() const {
+  const std::lock_guard lock(state_->mutex);
+  std::string lines;
+  for (const std::string& name : state_->order) {
+    const Route& last = *state_->layers.at(name).last;
+    lines +=
+        c10::str(name, ": ", last.call, ": ", last.verdict.name, " (", last.verdict.why, ")\n");
+  }
+  return lines;
+}
+
+void Plan::pin(const std::string& layer, const std::string& candidate) const {
+  const std::string name = normalized(candidate);
+  if (!is_a_candidate(name)) {
+    throw Error("The C++ library has no candidate '" + candidate + "'. Its families are torch, " +
+                "winograd, direct, depthwise, strassen, gemm, simd, onednn, mkl, aten and cudnn.");
+  }
+  const std::lock_guard lock(state_->mutex);
+  state_->file.pin(layer, name), state_->choose_again();
+}
+
+void Plan::limit_memory(std::int64_t bytes) const {
+  if (bytes < 0) throw Error(c10::str("A memory limit must be 0 bytes or more, got ", bytes, "."));
+  const std::lock_guard lock(state_->mutex);
+  state_->memory_limit = bytes, state_->choose_again();
 }
 
 void Plan::refresh() const {
   const std::lock_guard lock(state_->mutex);
-  for (auto& [layer, routes] : state_->routes) {
-    for (auto& [signature, route] : routes) route.packed.clear();
+  for (auto& [name, layer] : state_->layers) {
+    if (layer.packed) layer.packed->clear();
   }
 }
 

@@ -1,20 +1,17 @@
 #include "plan_file.h"
 
 #include <algorithm>
-#include <cctype>
+#include <cmath>
 #include <fstream>
+
+#include "candidates.h"
 
 namespace torchplan {
 namespace {
 
 constexpr std::streamsize kMostPlanBytes = 32 << 20;
 
-std::string normal_name(const Json& value) {
-  std::string name = value.text();
-  std::erase_if(name, [](unsigned char letter) { return std::isspace(letter); });
-  for (char& letter : name) letter = std::tolower(static_cast<unsigned char>(letter));
-  return name;
-}
+std::string normal_name(const Json& value) { return normalized(value.text()); }
 
 Rules rules_from(const Json& given) {
   Rules rules;
@@ -53,6 +50,12 @@ std::string original_name(const std::string& name) {
 
 // A pin that names no operation or direction binds only those that its family implements.
 bool implements(const std::string& name, const Problem& problem, bool forward) {
+  if (!problem.is_conv()) {
+    const auto in_family = [&](const std::string& each) {
+      return belongs(each, original_name(name));
+    };
+    return name == "auto" || std::ranges::any_of(candidates_for(problem), in_family);
+  }
   const std::string family = name.substr(0, name.find('.'));
   const bool plain = !problem.steps.transposed;
   if (name.starts_with("avx2.gemm") || name == "strassen.linear") return false;
@@ -64,16 +67,44 @@ bool implements(const std::string& name, const Problem& problem, bool forward) {
   if (name == "onednn.prepacked") return forward && plain;
   if (family == "aten") return name == family || name == "aten.im2col";
   if (family == "gemm") return name == family || name == "gemm.patches";
-  return family != "mkl" && family != "simd";
+  return family != "mkl" && family != "simd" && name != "gemm.cell";
 }
 
-bool same_call(const Problem& one, const Problem& other) {
-  const auto fields = [](const Problem& it) {
-    const ConvOptions& steps = it.steps;
-    return std::tie(it.op, it.input, it.weight, it.bias, steps.stride, steps.padding,
-                    steps.dilation, steps.groups, steps.output_padding);
-  };
-  return fields(one) == fields(other);
+// Nothing for a call that C++ does not make.
+std::optional<Problem> problem_from(const Json& it) {
+  Problem problem{normal_name(it["op"])};
+  const std::string device = it["device"].text();
+  const bool known = problem.is_conv() || problem.is_linear() || problem.is_attention() ||
+                     (problem.is_rnn() && !it["packed"].integer());
+  if (!known || it["direction"].text() != "forward" || (device != "cpu" && device != "cuda"))
+    return std::nullopt;
+  problem.dtype = dtype_named(it["dtype"].text()), problem.device = at::Device(device);
+  problem.input = it["input"].integers(), problem.weight = it["weight"].integers();
+  if (problem.input.size() < (problem.is_linear() ? 1 : 2))
+    throw Error("an input has too few axes");
+  problem.bias = it["bias"].flag();
+  problem.steps = {it["stride"].integers(),
+                   it["padding"].integers(),
+                   it["dilation"].integers(),
+                   it["groups"].integer(1),
+                   false,
+                   it["output_padding"].integers()};
+  problem.steps.output_padding.resize(problem.steps.stride.size());
+  problem.key = it["key"].integers(), problem.value_size = it["value_size"].integer();
+  problem.masked = !it["mask"].text().empty(), problem.causal = it["causal"].flag();
+  problem.rnn = {it["relu"].flag() ? RnnOptions::kRelu : RnnOptions::kTanh, it["layers"].integer(1),
+                 it["biases"].flag(true), it["bidirectional"].flag()};
+  problem.hidden = it["hidden"].integer(), problem.projection = it["projection"].integer();
+  if (it["batch_first"].flag()) std::swap(problem.input[0], problem.input.at(1));
+  return problem;
+}
+
+// How far a call is from one of the same kind. For a single query, a plan has any number of keys.
+double distance(Problem planned, const Problem& call) {
+  if (planned.key.size() == call.key.size() && !call.key.empty() && !planned.key.end()[-2])
+    planned.key = call.key;
+  if (planned.input == call.input && planned.key == call.key) return 0;
+  return 1 + std::abs(std::log(planned.volume() / call.volume()));
 }
 
 }  // namespace
@@ -89,7 +120,7 @@ PlanFile::PlanFile(const std::string& path) try {
   reads_all_weights_ = file["settings"]["weight_check"].text() == "full";
   rules_ = rules_from(file["settings"]["rules"]);
   for (const Json& layer : file["layers"].items()) layers_[layer.key()] = layer_from(layer);
-} catch (const Error& cause) {
+} catch (const std::exception& cause) {
   throw Error("Cannot load the plan '" + path + "': " + cause.what() + ".");
 }
 
@@ -97,20 +128,11 @@ PlanFile::Layer PlanFile::layer_from(const Json& given) {
   Layer layer{given["weight"].integers()};
   for (const Json& choice : given["choices"].items()) {
     const Json& it = choice["problem"];
-    Problem problem{normal_name(it["op"])};
-    if (!problem.is_conv() || it["direction"].text() != "forward") continue;
-    problem.input = it["input"].integers(), problem.weight = it["weight"].integers();
-    problem.bias = it["bias"].flag();
-    problem.steps = {it["stride"].integers(),
-                     it["padding"].integers(),
-                     it["dilation"].integers(),
-                     it["groups"].integer(1),
-                     false,
-                     it["output_padding"].integers()};
-    problem.steps.output_padding.resize(problem.steps.stride.size());
-    layer.choices.push_back({normal_name(choice["candidate"]), it["dtype"].text(),
-                             it["device"].text(), problem, it["layout"].text() == "channels_last",
-                             it["changing_weights"].flag()});
+    if (const auto problem = problem_from(it)) {
+      layer.choices.push_back({normal_name(choice["candidate"]), *problem,
+                               it["layout"].text() == "channels_last",
+                               it["changing_weights"].flag()});
+    }
   }
   for (const Json& pin : given["pins"].items()) {
     layer.pins.push_back(
@@ -120,13 +142,20 @@ PlanFile::Layer PlanFile::layer_from(const Json& given) {
   return layer;
 }
 
+void PlanFile::pin(const std::string& layer, const std::string& candidate) {
+  later_pins_.push_back({layer, {candidate, "forward", ""}});
+}
+
 Terms PlanFile::terms(const std::string& name, const Problem& problem, bool channels_last,
                       bool training) const {
   Terms terms{.rules = rules_};
   const auto found = layers_.find(name);
-  if (found == layers_.end()) return terms;
-  const Layer& layer = found->second;
-  if (!layer.weight.empty() && layer.weight != problem.weight) {
+  Layer layer = found == layers_.end() ? Layer() : found->second;
+  for (const auto& [where, pin] : later_pins_) {
+    if (where == "*" || belongs(name, where)) layer.pins.push_back(pin);
+  }
+  const bool weighs = problem.is_conv();  // a linear layer may use any of its module's weights
+  if (weighs && !layer.weight.empty() && layer.weight != problem.weight) {
     throw Error(c10::str("The plan was made for another model: layer '", name, "' has the weight ",
                          at::IntArrayRef(layer.weight), " there, and ",
                          at::IntArrayRef(problem.weight), " here."));
@@ -140,26 +169,28 @@ Terms PlanFile::terms(const std::string& name, const Problem& problem, bool chan
     for (const Pin& pin : layer.pins) {
       const bool binds =
           pin.direction.empty()
-              ? implements(pin.candidate, problem, direction == "forward")
+              ? implements(pin.candidate, problem, direction == "forward") &&
+                    (direction != "backward" || !problem.is_conv())
               : pin.direction == direction && implements(pin.candidate, problem, true);
       if (binds && (pin.op.empty() || pin.op == problem.op)) last = pin.candidate;
     }
     return last == "auto" || last == "fused" || last == "avx2" ? "" : original_name(last);
   };
   terms.pin = pin_for("forward");
-  for (const char* direction : {"grad_input", "grad_weight"}) {
+  for (const char* direction : {"grad_input", "grad_weight", "backward"}) {
     if (const std::string pin = pin_for(direction); !pin.empty() && pin != "torch") {
       terms.gradient_pin = pin;
     }
   }
 
+  // A convolution at another size is tuned again. The lengths of sequences vary too much for that.
+  double nearest = on_miss_ == "nearest" && !problem.is_conv() ? INFINITY : 0.5;
   for (const Choice& choice : layer.choices) {
-    const bool fits = same_call(choice.problem, problem) && choice.channels_last == channels_last &&
-                      choice.dtype == dtype_name(problem.dtype) &&
-                      choice.device == c10::DeviceTypeName(problem.device.type(), true);
-    if (fits && (terms.choice.empty() || choice.changing_weights == training)) {
-      terms.choice = original_name(choice.candidate);
-    }
+    if (choice.problem.sizeless() != problem.sizeless() || choice.channels_last != channels_last)
+      continue;
+    const double own =
+        distance(choice.problem, problem) + 0.1 * (choice.changing_weights != training);
+    if (own < nearest) nearest = own, terms.choice = original_name(choice.candidate);
   }
   return terms;
 }

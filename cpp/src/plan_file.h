@@ -1,4 +1,4 @@
-// What a plan file says about convolutions. Keys that are unknown here are skipped.
+// What a plan file says about forward calls. Keys that are unknown here are skipped.
 #pragma once
 
 #include <map>
@@ -21,6 +21,7 @@ struct Rules {
 struct Terms {
   std::string choice, pin, gradient_pin;
   Rules rules;
+  std::optional<std::int64_t> room;  // bytes that a memory limit leaves
 };
 
 class PlanFile {
@@ -30,11 +31,12 @@ class PlanFile {
 
   const std::string& on_miss() const { return on_miss_; }
   bool reads_all_weights() const { return reads_all_weights_; }
+  void pin(const std::string& layer, const std::string& candidate);
   Terms terms(const std::string& layer, const Problem&, bool channels_last, bool training) const;
 
  private:
   struct Choice {
-    std::string candidate, dtype, device;
+    std::string candidate;
     Problem problem;
     bool channels_last, changing_weights;
   };
@@ -54,6 +56,7 @@ class PlanFile {
   bool reads_all_weights_ = false;
   Rules rules_;
   std::map<std::string, Layer> layers_;
+  std::vector<std::pair<std::string, Pin>> later_pins_;  // with the layers that they are for
 };
 
 }  // namespace torchplan

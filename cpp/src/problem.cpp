@@ -1,5 +1,6 @@
 #include "problem.h"
 
+#include <ATen/ExpandUtils.h>
 #include <c10/util/accumulate.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@ namespace {
 
 Problem basics(std::string op, const at::Tensor& input, const at::Tensor& weight,
                const at::Tensor& bias) {
+  if (!input.defined()) throw Error("A call of " + op + " needs an input.");
   for (const at::Tensor* each : {&input, &weight, &bias}) {
     if (!each->defined()) continue;
     if (each->layout() != at::kStrided || each->is_nested() || !each->is_floating_point() ||
@@ -33,16 +35,6 @@ bool are_at_least(const Sizes& sizes, std::int64_t least, std::int64_t count) {
 
 bool fits(const at::Tensor& bias, std::int64_t channels) {
   return !bias.defined() || (bias.dim() == 1 && bias.size(0) == channels);
-}
-
-Problem linear_problem(const at::Tensor& input, const at::Tensor& weight, const at::Tensor& bias) {
-  Problem problem = basics("linear", input, weight, bias);
-  require(are_at_least(problem.weight, 1, 2) && input.dim() && input.size(-1) == weight.size(1) &&
-              fits(bias, weight.size(0)),
-          problem);
-  problem.output = problem.input;
-  problem.output.back() = weight.size(0);
-  return problem;
 }
 
 Problem pool_problem(const std::string& op, const at::Tensor& input, const Json& options) {
@@ -108,11 +100,88 @@ Problem Problem::of_conv(const at::Tensor& input, const at::Tensor& weight, cons
   return problem;
 }
 
-Problem Problem::of_call(const Json& call, const at::Tensor& input, const at::Tensor& weight,
-                         const at::Tensor& bias) {
+Problem Problem::of_linear(const Tensors& operands) {
+  const at::Tensor &input = operands.at(0), &weight = operands.at(1), &bias = operands.at(2);
+  Problem problem = basics("linear", input, weight, bias);
+  require(are_at_least(problem.weight, 1, 2) && input.dim() && input.size(-1) == weight.size(1) &&
+              fits(bias, weight.size(0)),
+          problem);
+  problem.output = problem.input;
+  problem.output.back() = weight.size(0);
+  return problem;
+}
+
+Problem Problem::of_attention(const Tensors& operands, bool causal, std::optional<double> scale) {
+  const at::Tensor &query = operands.at(0), &key = operands.at(1), &value = operands.at(2),
+                   &mask = operands.at(3);
+  Problem problem = basics("scaled_dot_product_attention", query, key, value);
+  problem.key = std::exchange(problem.weight, {}), problem.bias = false;
+  problem.masked = mask.defined(), problem.causal = causal, problem.scale = scale;
+  const std::int64_t rank = query.dim(), outer = std::max<std::int64_t>(rank - 3, 0);
+  require(rank >= 2 && are_at_least(problem.key, 1, rank) && value.defined() &&
+              value.dim() == rank && key.size(-1) == query.size(-1) &&
+              key.sizes().slice(0, rank - 1) == value.sizes().slice(0, rank - 1) &&
+              key.sizes().slice(0, outer) == query.sizes().slice(0, outer) &&
+              (rank == 2 || query.size(-3) % key.size(-3) == 0) && !(causal && problem.masked),
+          problem);
+  problem.output = problem.input;
+  problem.output.back() = key.size(-2);
+  if (mask.defined()) {
+    const bool typed = mask.scalar_type() == at::kBool || mask.is_floating_point();
+    require(typed && mask.device() == query.device() && mask.dim() >= 2 &&
+                at::is_expandable_to(mask.sizes(), problem.output),
+            problem);
+  }
+  problem.output.back() = problem.value_size = value.size(-1);
+  return problem;
+}
+
+Problem Problem::of_rnn(const Tensors& operands, const RnnOptions& options) {
+  constexpr const char* kNames[] = {"lstm", "gru", "rnn", "rnn"};
+  constexpr std::int64_t kGates[] = {4, 3, 1, 1};
+  const at::Tensor &input = operands.at(0), &h = operands.at(1), &c = operands.at(2);
+  Problem problem = basics(kNames[options.cell & 3], input, {}, {});
+  for (const at::Tensor& each : operands) basics(problem.op, input, each, {});
+  problem.rnn = options, problem.rnn.batch_first = false;
+  const bool lstm = options.cell == RnnOptions::kLstm;
+  require(input.dim() == 3 && input.size(0) && h.dim() == 3 && c.defined() == lstm &&
+              (!lstm || c.dim() == 3) && options.layers >= 1,
+          problem);
+  const std::int64_t ways = 1 + options.bidirectional, width = h.size(2);
+  problem.hidden = (lstm ? c : h).size(2), problem.projection = width < problem.hidden ? width : 0;
+  const std::int64_t each = 2 + 2 * options.biases + (problem.projection > 0);
+  const std::int64_t gates = kGates[options.cell & 3] * problem.hidden;
+  const Sizes states = {options.layers * ways, input.size(1)};
+  require(h.sizes().slice(0, 2) == states && (!lstm || c.sizes().slice(0, 2) == states) &&
+              width >= 1 && width <= problem.hidden && std::ssize(operands) == 3 + states[0] * each,
+          problem);
+  for (std::int64_t at = 0; at < states[0] * each; ++at) {
+    const std::int64_t role = at % each, features = at < ways * each ? input.size(2) : ways * width;
+    const Sizes wanted = role < 2 ? Sizes{gates, role ? width : features}
+                         : problem.projection && role == each - 1 ? Sizes{width, problem.hidden}
+                                                                  : Sizes{gates};
+    require(operands[3 + at].sizes() == wanted, problem);
+  }
+  problem.output = {input.size(0), input.size(1), ways * width};
+  return problem;
+}
+
+Problem Problem::of_call(const Json& call, const Tensors& operands) {
   const std::string op = call["op"].text();
   const Json& options = call["options"];
-  if (op == "linear") return linear_problem(input, weight, bias);
+  const at::Tensor &input = operands.at(0), &weight = operands.at(1), &bias = operands.at(2);
+  if (op == "linear") return of_linear(operands);
+  if (op == "scaled_dot_product_attention") {
+    const Json& scale = call["operands"].at(5);
+    return of_attention(operands, options.at(0).flag(),
+                        scale.is_null() ? std::nullopt : std::optional(scale.number()));
+  }
+  if (op == "lstm" || op == "gru" || op == "rnn") {
+    const auto plain = options["relu"].flag() ? RnnOptions::kRelu : RnnOptions::kTanh;
+    const auto cell = op == "lstm" ? RnnOptions::kLstm : op == "gru" ? RnnOptions::kGru : plain;
+    return of_rnn(operands, {cell, options["layers"].integer(), options["biases"].flag(),
+                             options["bidirectional"].flag()});
+  }
   if (op == "max_pool2d" || op == "avg_pool2d" || op == "adaptive_avg_pool2d") {
     return pool_problem(op, input, options);
   }
@@ -141,18 +210,47 @@ Problem Problem::in_2d() const {
 }
 
 std::string Problem::describe() const {
+  const std::string keys = key.empty() ? "" : c10::str(", key ", at::IntArrayRef(key));
+  return c10::str(sizeless(), ", input ", at::IntArrayRef(input), keys);
+}
+
+std::string Problem::sizeless() const {
   const auto list = [](const char* name, const Sizes& sizes) {
     return sizes.empty() ? "" : c10::str(", ", name, " ", at::IntArrayRef(sizes));
   };
-  return c10::str(op, " ", dtype_name(dtype), " on ", device, list("input", input),
-                  list("weight", weight), list("stride", steps.stride),
+  const auto number = [](const char* name, std::int64_t value, std::int64_t usual = 0) {
+    return value == usual ? "" : c10::str(", ", name, " ", value);
+  };
+  const std::string common = c10::str(op, " ", dtype_name(dtype), " on ", device.type());
+  if (is_attention()) {
+    return c10::str(common, number("depth", input.back()), number("value size", value_size),
+                    masked ? ", masked" : "", causal ? ", causal" : "");
+  }
+  if (is_rnn()) {
+    return c10::str(common, number("features", input.back()), number("hidden", hidden),
+                    number("layers", rnn.layers, 1), number("projection", projection),
+                    rnn.bidirectional ? ", bidirectional" : "", rnn.biases ? "" : ", no biases",
+                    rnn.cell == RnnOptions::kRelu ? ", relu" : "");
+  }
+  return c10::str(common, list("weight", weight), list("stride", steps.stride),
                   list("padding", steps.padding), list("dilation", steps.dilation),
-                  list("output padding", steps.transposed ? steps.output_padding : Sizes()),
-                  ", groups ", steps.groups, bias ? ", with a bias" : "");
+                  list("output padding", op.starts_with("conv_t") ? steps.output_padding : Sizes()),
+                  number("groups", steps.groups, 1), bias ? ", with a bias" : "");
+}
+
+double Problem::volume() const {
+  const double keys = key.size() < 2 ? 1 : double(std::max<std::int64_t>(key.end()[-2], 1));
+  return double(c10::multiply_integers(input)) * keys;
 }
 
 std::string dtype_name(at::ScalarType dtype) {
   return std::string(c10::getDtypeNames(dtype).first);
+}
+
+at::ScalarType dtype_named(const std::string& name) {
+  const auto& all = c10::getStringToDtypeMap();
+  if (!all.contains(name)) throw Error("there is no dtype '" + name + "'");
+  return all.at(name);
 }
 
 Sizes strides_of(at::IntArrayRef sizes, bool channels_last) {
@@ -167,6 +265,12 @@ Sizes strides_of(at::IntArrayRef sizes, bool channels_last) {
     if (!channels_last || axis != 1) next(axis);
   }
   return strides;
+}
+
+std::string normalized(std::string name) {
+  std::erase_if(name, [](unsigned char letter) { return std::isspace(letter); });
+  for (char& letter : name) letter = std::tolower(static_cast<unsigned char>(letter));
+  return name;
 }
 
 bool belongs(std::string_view name, std::string_view family) {

@@ -1,34 +1,35 @@
 // Packed weights, kept for as long as the weights live and stay the same.
 #pragma once
 
-#include <ATen/ATen.h>
-
 #include <mutex>
 #include <vector>
 
-#include "candidates.h"
+#include "executor/watch.h"
+#include "kernel.h"
 
 namespace torchplan {
 
-// For one kernel. A change shows in a weight's address, in its version, or in its values: all of
-// them if they are few, pruned or have no version, or else a witness in every filter and every
-// input channel.
+// A change shows in a weight's address, in its version, or in the values that csrc's Watch reads.
 class PackedWeights {
  public:
+  explicit PackedWeights(bool reads_all = false) : reads_all_(reads_all) {}
+
   // What the kernel's `run` takes in place of the weight.
-  at::Tensor get(const Kernel&, const at::Tensor& weight, bool in_full = false);
+  at::Tensor get(const Kernel&, const at::Tensor& weight, std::int64_t groups);
   void clear();
 
  private:
   struct Entry {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> owner;
+    std::string packing;
     const void* data;
     std::int64_t version;
     Sizes strides, witnesses;
-    std::uint64_t checksum;
+    Watch watch;
     at::Tensor packed;
   };
 
+  const bool reads_all_;
   std::mutex mutex_;
   std::vector<Entry> entries_;
 };

@@ -8,13 +8,9 @@
 #include <variant>
 #include <vector>
 
-#include "../core.h"
+#include "words.h"
 
 namespace torchplan {
-
-// A size, stride or offset of kFirstSize + n stands for the n-th of a call's sizes. So one program
-// serves many, and `with_sizes` makes what can be run.
-constexpr Index kFirstSize = -(Index(1) << 62);
 
 // Where a buffer is: `at` floats into the arena, or the at-th of the run's arguments or constants.
 enum class Place { kArena, kArgument, kConstant };
@@ -25,8 +21,7 @@ struct Buffer {
 
 // Pixels in one of the program's buffers. With no buffer, it stands for a null pointer.
 struct Operand {
-  int buffer = -1;
-  Index offset = 0, stride = 0;
+  Index buffer = -1, offset = 0, stride = 0;
 };
 
 // Each of these is core.h's struct of the same name, or a kernel's arguments, with operands where
@@ -134,6 +129,7 @@ using Instruction =
 
 struct Program {
   const KernelSet* kernels;
+  Index arena;  // floats
   std::vector<Buffer> buffers;
   std::vector<Instruction> instructions;
 };
@@ -146,15 +142,28 @@ struct Frame {
   float* const* constants;  // packed weights, folded norms and tables
 };
 
-Program with_sizes(Program, const std::vector<Index>& sizes);
+Program read_program(Reader, const KernelSet&);
+std::vector<op::Conv> read_convolutions(Reader, const KernelSet&);
+
+// What a program is to run on. Only a constant's `data` is read.
+struct Block {
+  const float* data;
+  Index bytes;
+};
+struct Memory {
+  std::vector<Block> arguments, constants;
+  Index inputs;  // the first arguments, which it must not write to
+  bool packed;   // or else its filters are still plain
+};
+
+// Throws std::invalid_argument unless running it is safe.
+void check(const Program&, const Memory&);
 
 // In floats.
 Index workspace_size(const Program&, int threads);
 
 // How many of the first convolutions should become one op::Banded: 0, or at least 2.
 Index banded_length(const KernelSet&, const std::vector<op::Conv>&, int threads);
-Index banded_length(const KernelSet&, std::vector<op::Conv>, const std::vector<Index>& sizes,
-                    int threads);
 
 // Runs instructions `first` to `end`. Unless `seconds` is null, it gets the time of each. It throws
 // std::out_of_range for an index outside its table.

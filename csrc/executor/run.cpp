@@ -186,7 +186,7 @@ Index workspace_size(const Program& program, int threads) {
 }
 
 Index banded_length(const KernelSet& kernels, const std::vector<op::Conv>& convs, int threads) {
-  const Program program{&kernels, {}, {}};
+  const Program program{&kernels, 0, {}, {}};
   const auto length = [&](const ConvStage* stages, Index count) {
     return kernels.banded->length(stages, count, threads);
   };

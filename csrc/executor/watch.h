@@ -7,6 +7,22 @@
 
 namespace torchplan {
 
+// A weight of floating-point numbers that have `width` bytes. Its first axis has `groups` runs of
+// filters, and its second the input channels.
+struct WeightView {
+  const void* data;
+  Index width;
+  std::vector<Index> sizes, strides;
+  Index groups;
+};
+
+// Whether a weight is so large that only a sample is watched, unless the user asks for all.
+bool is_sampled(Index bytes, Index axes);
+
+// The offsets of that sample: an element of every filter and of every input channel, and the
+// extremes. They are not zero where that can be, so that zeroing shows.
+std::vector<Index> witnesses(const WeightView&);
+
 // On `count` elements of `width` bytes: those at `offsets`, or the first if that is null. The
 // caller keeps both arrays alive.
 class Watch {

@@ -12,7 +12,6 @@
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
-constexpr Index kMostStages = 3;
 constexpr Index kBandPixels =
     192;  // enough for a pass over a stage's filters to be worth its start
 

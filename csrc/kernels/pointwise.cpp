@@ -62,7 +62,7 @@ void gather_by_image(const Gather& gather, Range pixels, Range channels, Pixels<
     const Index image = pixel / plane, done = pixel - pixels.begin;
     end = min((image + 1) * plane, pixels.end);
     Pointwise step = *gather.step;
-    step.scale += image * stride, step.shift += image * stride;
+    step.scale += image * stride;
     gather_block({gather.sources, gather.count, &step}, {pixel, end}, channels,
                  from_pixel(to, done), from_pixel(residual, done));
   }

@@ -222,6 +222,12 @@ void bind_guards(nb::module_& module) {
                  Watch(kernels, floats(data), width, reinterpret_cast<Index*>(offsets), count);
            })
       .def("unchanged", [](const Watch& self) { return self.unchanged({nullptr, 1}); });
+  module.def("is_sampled", is_sampled);
+  module.def(
+      "witnesses",
+      [](Address data, Index width, std::vector<Index> sizes, std::vector<Index> strides,
+         Index groups) { return witnesses({present(data), width, sizes, strides, groups}); },
+      nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Guard>(module, "Guard", nb::type_slots(slots))
       .def(nb::init<>())
       .def("entries", &Guard::entries, maybe, arg, maybe)

@@ -1,4 +1,7 @@
 // Python's view of the kernels.
+#include <nanobind/stl/string.h>
+
+#include "executor/catalog.h"
 #include "module.h"
 
 namespace torchplan {
@@ -40,30 +43,7 @@ const Kernel* named(std::string_view name,
 }
 
 const ConvKernel* conv_kernel(const KernelSet& set, std::string_view name) {
-  return named<ConvKernel>(name, {{"winograd2", set.winograd2},
-                                  {"winograd4", set.winograd4},
-                                  {"winograd6", set.winograd6},
-                                  {"winograd2_row", set.winograd2_row},
-                                  {"winograd4_row", set.winograd4_row},
-                                  {"winograd6_row", set.winograd6_row},
-                                  {"winograd_five", set.winograd_five},
-                                  {"winograd_strided", set.winograd_strided},
-                                  {"winograd3_stem", set.winograd3_stem},
-                                  {"winograd5_stem", set.winograd5_stem},
-                                  {"strassen", set.strassen},
-                                  {"direct", set.direct},
-                                  {"product", set.product},
-                                  {"strassen_product", set.strassen_product},
-                                  {"int16", set.int16},
-                                  {"int16_vnni", set.int16_vnni},
-                                  {"int8", set.int8},
-                                  {"int8_vnni", set.int8_vnni},
-                                  {"weights8", set.weights8},
-                                  {"weights4", set.weights4},
-                                  {"bfloat16", set.bfloat16},
-                                  {"transposed", set.transposed},
-                                  {"depthwise", set.depthwise},
-                                  {"depthwise_transposed", set.depthwise_transposed}});
+  return set.*kernel_named(name).in_set;
 }
 
 const GradientKernel* gradient_kernel(const KernelSet& set, std::string_view name) {
@@ -116,6 +96,10 @@ void bind_conv(nb::module_& module) {
               Index block, bool shared) {
              new (self) Conv{conv_kernel(set, kernel), shape_of(geometry), {block, shared}};
            })
+      .def_prop_ro("reads_nchw", [](const Conv& it) { return info_of(it.kernel).reads_nchw; })
+      .def_prop_ro("writes_nchw", [](const Conv& it) { return info_of(it.kernel).writes_nchw; })
+      .def_prop_ro("gathers",
+                   [](const Conv& it) { return info_of(it.kernel).gathers_on(it.shape); })
       .def("packed_size", [](const Conv& conv) { return conv.kernel->packed_size(conv.shape); })
       .def("narrow_size",  // 0 if the kernel has no such form
            [](const Conv& conv) {
@@ -294,6 +278,14 @@ void bind_kernel_sets(nb::module_& module) {
                 conv_kernel(set, kernel)->schedule(shape_of(geometry), Blocking(blocking), threads);
             return std::pair(block, shared);
           })
+      .def("recipe",  // in the order of torchplan.native.conv.Recipe
+           [](const KernelSet& set, std::string_view candidate, const Geometry& geometry,
+              bool scatters, int rank) {
+             const Recipe it =
+                 recipe_for(candidate, set, shape_of(geometry), scatters, rank).value();
+             return std::tuple(it.kernel->name, std::pair(it.shape.padding.h, it.shape.padding.w),
+                               int(it.blocking), it.exchanged, it.reversed, it.refusals);
+           })
       .def("checksum", [](const KernelSet& set, Address data,
                           Index bytes) { return set.checksum(floats(data), bytes); })
       .def(
@@ -327,11 +319,6 @@ void bind_kernels(nb::module_& module) {
   bind_kernel_sets(module);
   bind_conv(module);
   bind_gradient(module);
-  nb::class_<Pool>(module, "Pool")
-      .def("__init__", [](Pool* self, const Geometry& geometry, bool maximum, bool count_padding,
-                          Index divisor) {
-        new (self) Pool{shape_of(geometry), {maximum, count_padding, divisor}};
-      });
   module.def("flush_denormals",
              [](bool on, int threads) { return flush_denormals(on, team(threads)); });
   module.def("borrow_threads", [](Address parallel_for) {

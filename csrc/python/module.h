@@ -47,7 +47,7 @@ class Input {
   Input(const std::vector<Source>& sources, const Step* step)
       : step_(step ? step->view() : Pointwise{}),
         gather_{sources.data(), Index(sources.size()), step ? &step_ : nullptr,
-                step ? step->border() : nullptr, step ? step->by_image() : ByImage{}} {}
+                step ? step->border() : nullptr} {}
   Input(const Input&) = delete;
 
   const float* first() const { return gather_.sources[0].data; }
@@ -71,11 +71,6 @@ struct Conv {
   Index unpacked_size(int threads) const {
     return packs_by_panel() ? threads * kernel->panel_size(shape) : kernel->packed_size(shape);
   }
-};
-
-struct Pool {
-  ConvShape shape;
-  Pooling how;
 };
 
 void bind_kernels(nb::module_&);

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from torchplan.report.report import Report
     from torchplan.verbs.explain import explain
     from torchplan.verbs.export import export
+    from torchplan.verbs.load import load_package
     from torchplan.verbs.pipeline import pipeline_stage
     from torchplan.verbs.place import place
     from torchplan.verbs.plans import apply, plan_of, refresh, reset
@@ -49,6 +50,7 @@ __all__ = [
     "best_device",
     "explain",
     "export",
+    "load_package",
     "pin",
     "pipeline_stage",
     "place",
@@ -70,6 +72,7 @@ _HOMES = {
     "report.report": ("Report",),
     "verbs.explain": ("explain",),
     "verbs.export": ("export",),
+    "verbs.load": ("load_package",),
     "verbs.pipeline": ("pipeline_stage",),
     "verbs.place": ("place",),
     "verbs.plans": ("apply", "plan_of", "refresh", "reset"),

@@ -1,4 +1,6 @@
 import collections
+import fcntl
+import filecmp
 import os
 import re
 import shlex
@@ -12,12 +14,13 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
-from support import Block, Call, conv, holding, image
+from support import Block, Call, conv, holding, image, pinned
 from torch import nn
 
 import torchplan
 
 ROOT = Path(__file__).parents[2]
+SANITIZER = os.environ.get("TORCHPLAN_SANITIZE", "")  # "address" or "thread", for the C++ build
 
 
 @pytest.fixture(autouse=True)
@@ -41,7 +44,10 @@ def manual():
 @pytest.fixture(scope="session")
 def shell():
     """Runs commands in a folder that is kept, so that a second build has little to do."""
-    folder, python = ROOT / "build" / f"cpp-{torch.__version__}", shlex.quote(sys.executable)
+    folder, python = (
+        ROOT / "build" / f"cpp-{torch.__version__}{SANITIZER}",
+        shlex.quote(sys.executable),
+    )
     folder.mkdir(parents=True, exist_ok=True)
     prelude = f'python() {{ {python} "$@"; }}; torchplan() {{ python -m torchplan "$@"; }}'
 
@@ -63,20 +69,47 @@ def building(request, manual, shell):
     """The C++ build, which goes on beside the tests that do not need it."""
 
     def build():
-        shell(manual["sh"][0])
+        """Against a copy of the package that pip has installed."""
+        site = shell.folder / "site"
+        install = "python -m pip install -q --no-build-isolation --no-deps --no-compile --upgrade"
+        shell(f"{install} --target site.new {shlex.quote(str(ROOT))}")
+        shell("cp -rTpu site.new site && rm -r site.new")  # what is as it was is not built again
+        # The cache has the kernels under the checkout's paths, and they take minutes to compile.
+        kernels = site / "torchplan/csrc/kernels", ROOT / "csrc/kernels"
+        names = sorted(os.listdir(kernels[1]))
+        assert filecmp.cmpfiles(*kernels, names, shallow=False)[0] == names
+        launcher = shell.folder / "launch"
+        cache = os.environ.get("CMAKE_CXX_COMPILER_LAUNCHER", "")
+        swap = "from={} to={}".format(*(shlex.quote(f"{it}/") for it in kernels))
+        launcher.write_text(f'#!/usr/bin/env bash\n{swap}\nexec {cache} "${{@/#"$from"/$to}}"\n')
+        launcher.chmod(0o755)
         driver = Path(__file__).with_name("driver.cmake")
-        shell(f"cmake build -DCMAKE_PROJECT_torchplan_examples_INCLUDE='{driver}'")
-        shell("cmake --build build --target driver")
+        options = [
+            f"-DCMAKE_PROJECT_torchplan_examples_INCLUDE={driver}",
+            f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}",
+            f"-DTORCHPLAN_SANITIZE={SANITIZER}",
+        ]
+        prelude = f"""
+            python() {{ PYTHONPATH=site:{shlex.quote(str(Path(torch.__file__).parents[1]))} {shlex.quote(sys.executable)} -S "$@"; }}
+            cmake() {{ [ "$1" = --build ] || set -- "$@" {shlex.join(options)}; command cmake "$@"; }}
+        """
+        shell(prelude + manual["sh"][0])
+        assert str(site) in (shell.folder / "build/CMakeCache.txt").read_text()
         return shell.folder / "build"
+
+    def build_alone():
+        with (shell.folder / "lock").open("w") as lock:  # each of pytest's workers comes here
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            return build()
 
     wanted = any("built" in getattr(item, "fixturenames", ()) for item in request.session.items)
     with ThreadPoolExecutor() as pool:
-        yield pool.submit(build) if wanted else None
+        yield pool.submit(build_alone) if wanted else None
 
 
 @pytest.fixture(scope="session")
 def package(tmp_path_factory):
-    """An exported model with every kind of chain, a stock copy of it, and its input."""
+    """An exported model of any size with programs and a library's layer, an input, and stock's result."""
 
     def forward(m, x):
         y = m.pool(m.block(m.stem(x)))
@@ -94,7 +127,42 @@ def package(tmp_path_factory):
     for layer, candidate in (pins | {"linear": "gemm"}).items():
         torchplan.pin(model, layer, candidate)
     with torch.no_grad():
-        return SimpleNamespace(result=torchplan.export(model, x, path), path=path, x=x, y=stock(x))
+        result = torchplan.export(model, x, path, dynamic=[0, 2, 3])
+        return SimpleNamespace(result=result, path=path, x=x, y=stock(x), stock=stock)
+
+
+class Sequences(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.lstm = nn.Embedding(20, 8), nn.LSTM(8, 8, 2, batch_first=True)
+        self.gru = nn.GRU(8, 8, batch_first=True, bidirectional=True)
+        self.untuned = nn.RNN(16, 16, batch_first=True)
+        self.query, self.head = nn.Linear(16, 16), nn.Linear(16, 4)
+
+    def forward(self, tokens, state, *, mask):
+        y, (h, _) = self.lstm(self.embed(tokens), (state, state.cos()))
+        y = self.untuned(self.gru(y)[0])[0]
+        q = self.query(y).unflatten(2, (2, 8)).transpose(1, 2)
+        y = F.scaled_dot_product_attention(q, q, q, mask[:, None, None])
+        return {"scores": self.head(y.transpose(1, 2).flatten(2)), "h": h}
+
+
+@pytest.fixture(scope="session")
+def sequences(tmp_path_factory):
+    """The same for a model of tokens, with recurrent layers, attention and a narrow layer."""
+
+    torch.manual_seed(0)
+    model, stock = pinned(Sequences().eval(), "gemm.cell", ["lstm", "gru"])
+    torchplan.pin(model, "", "simd", op="attention"), torchplan.pin(model, "query", "int16")
+
+    def inputs(batch, length):
+        mask = torch.ones(batch, length, dtype=torch.bool).tril(length // 2)
+        return (torch.randint(20, (batch, length)), torch.randn(2, batch, 8)), {"mask": mask}
+
+    path, (args, kwargs) = tmp_path_factory.mktemp("export") / "sequences.pt2", inputs(1, 6)
+    axes = {0: [0, 1], 1: [1], "mask": [0, 1]}
+    result = torchplan.export(model, lambda m: m(*args, **kwargs), path, dynamic=axes)
+    return SimpleNamespace(result=result, path=path, inputs=inputs, stock=stock)
 
 
 @pytest.fixture
@@ -105,6 +173,7 @@ def spoilt(package, tmp_path):
     kinds = {
         "damaged": whole[:middle] + bytes([whole[middle] ^ 1]) + whole[middle + 1 :],
         "cut": whole[:middle],
+        "later": whole.replace(b'"format": 2, "machine"', b'"format": 9, "machine"'),
         "foreign": whole.replace(b'"needs": [', b'"needs": ["avx4096", ').replace(b", ]}", b"]}"),
     }
     for name, data in kinds.items():

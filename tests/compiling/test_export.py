@@ -1,30 +1,36 @@
 """torchplan.export, and its packages in Python."""
 
+import gc
 import json
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
-from support import Call, assert_close, conv, image, pinned, python, tune_regardless
+from support import Call, assert_close, conv, holding, image, pinned, python, tune_regardless
 from torch import nn
 
 import torchplan
 from torchplan.cli.export import export as command
-from torchplan.compiling import packaging
+from torchplan.compiling import packaging, programs, sites
 from torchplan.native import extension
 from torchplan.native.conv import NativeConv
+from torchplan.verbs import load
 
 PLAINEST = list(extension.kernel_sets)[-1]
 
 
-def calls_in(path):
+def operators_in(path):
     with zipfile.ZipFile(path) as archive:
         (name,) = (name for name in archive.namelist() if name.endswith("wrapper.json"))
-        nodes = [each["node"] for each in json.loads(archive.read(name))["nodes"]]
-    chains = [node for node in nodes if "chain" in node["target"]]
-    return [json.loads(node["inputs"][-1]["arg"]["as_string"]) for node in chains]
+        return [each["node"] for each in json.loads(archive.read(name))["nodes"]]
+
+
+def calls_in(path):
+    named = [it for it in operators_in(path) if it["target"].endswith(("chain", "joint"))]
+    return [json.loads(node["inputs"][-1]["arg"]["as_string"]) for node in named]
 
 
 class Mine(torchplan.Candidate):
@@ -34,22 +40,176 @@ class Mine(torchplan.Candidate):
         return F.conv2d(x, weight, bias, problem.stride, problem.padding)
 
 
-def test_a_package_holds_the_choices_and_the_chains(package):
-    calls = calls_in(package.path)
-    families = sorted(call["candidate"].partition(".")[0] for call in calls)
+def test_a_package_holds_programs_and_the_choices_that_are_in_none(package):
+    assert [call["candidate"] for call in calls_in(package.path)] == ["onednn.prepacked"]
+    assert sum(it["target"].endswith("program") for it in operators_in(package.path)) == 2
+    families = sorted(it.candidate.partition(".")[0] for it in package.result.carried)
     assert families == [*["direct"] * 3, "gemm", "onednn", "simd", "winograd", "winograd"]
-    assert len(package.result.carried) == 8 and not package.result.dropped
-    stages = [call.get(side, {}) for call in calls for side in ("before", "after")]
-    assert sum("norms" in stage for stage in stages) == 2
-    assert package.result.difference < 1e-4
+    assert package.result.difference < 1e-4 and not package.result.dropped
 
 
-def test_it_runs_our_kernels_and_packs_once(package, native_calls, monkeypatch):
-    run = torch._inductor.aoti_load_package(package.path)
-    run(package.x), native_calls.clear()
-    monkeypatch.setattr(NativeConv, "pack", None)
-    assert_close(run(package.x), package.y)
-    assert len(native_calls) == 6
+@torch.no_grad()
+def test_it_takes_other_batches_and_sides(package):
+    run = torchplan.load_package(package.path)
+    for shape in ((1, 8, 12, 12), (5, 8, 6, 40), (1, 8, 130, 18), (33, 8, 8, 8)):
+        x = torch.randn(shape)
+        assert_close(run(x), package.stock(x))
+    assert "Ax8xBxC" in package.result.takes and "B == (2*(B // 2))" in package.result.takes
+    with pytest.raises(RuntimeError, match="got a float32 input of the sizes 2x8x13x12"):
+        run(torch.randn(2, 8, 13, 12))
+
+
+@torch.no_grad()
+def test_recurrent_layers_attention_and_keywords_at_any_length(sequences):
+    carried = [call["candidate"] for call in calls_in(sequences.path)]
+    assert carried == ["gemm.cell", "gemm.cell", "torch", "int16.gemm", "simd.attention"]
+    for run in (torchplan.load_package, torch._inductor.aoti_load_package):
+        run = run(str(sequences.path))
+        for sizes in ((1, 6), (3, 1), (1, 1), (4, 50)):
+            args, kwargs = sequences.inputs(*sizes)
+            assert_close(run(*args, **kwargs), sequences.stock(*args, **kwargs), 1e-3)
+    with pytest.raises(RuntimeError, match="exported for"):
+        run(*args, mask=kwargs["mask"][:, 1:])
+    with pytest.raises(torchplan.UsageError, match=r"keywords \['mask'\]"):
+        torchplan.load_package(sequences.path)(*args)
+
+
+def test_loading_packs_the_weights_and_unloading_frees_them(package, monkeypatch):
+    def kept():
+        gc.collect()
+        return sum(type(it) is programs._Loaded for it in gc.get_objects()), len(sites._packed)
+
+    before = kept()
+    cold = torchplan.load_package(package.path, warm_up=False)
+    assert kept() == before
+    run = torchplan.load_package(package.path)
+    assert kept() == (before[0] + 2, before[1] + 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(programs._Loaded, "_prepare", None)
+        assert_close(run(package.x), package.y)
+    assert_close(cold(package.x), package.y)
+    del run, cold
+    assert kept() == before
+
+
+def test_threads_share_a_package(package):
+    run, inputs = (
+        torchplan.load_package(package.path, runners=3),
+        [image(batch=n) for n in range(1, 7)],
+    )
+    with ThreadPoolExecutor(3) as pool, torch.no_grad():
+        assert_close([*pool.map(run, inputs * 4)], [*map(package.stock, inputs)] * 4)
+
+
+def test_loading_imports_no_compiler_and_names_every_fault(sequences, spoilt, tmp_path):
+    code = """
+import sys, torchplan
+torchplan.load_package(sys.argv[1])
+print(sorted({"torch._dynamo", "torch._inductor", "sympy"} & sys.modules.keys()))
+"""
+    assert python(code, sequences.path) == "[]\n"
+    causes = ["damaged", "cut short", "later torchplan", "avx4096", "no such file"]
+    for path, cause in zip([*spoilt.values(), tmp_path / "none"], causes, strict=True):
+        with pytest.raises(torchplan.PlanError, match=cause):
+            torchplan.load_package(path)
+
+
+def test_a_kernel_that_is_wrong_on_this_processor_is_refused(monkeypatch):
+    run = NativeConv.run
+    monkeypatch.setattr(NativeConv, "run", lambda *given: run(*given) * 1.01)
+    call = {
+        "op": "conv2d",
+        "options": [[1, 1], [2, 2], [1, 1], 1],
+        "candidate": "winograd.f6.shared",
+    }
+    with pytest.raises(torchplan.RuleError, match="off by"):
+        torch.ops.torchplan.chain(
+            [image()], torch.randn(7, 8, 3, 3), None, None, None, json.dumps(call)
+        )
+
+
+def exported(model, example, monkeypatch, tmp_path, **options):
+    """Stops short of AOTInductor, and gives the graph that it would have built."""
+    graphs = []
+
+    def build(program, path, metadata):
+        graphs.append(program.module(check_guards=False))
+        path.touch()
+
+    monkeypatch.setattr(packaging, "build", build)
+    monkeypatch.setattr(load, "load_package", lambda _: graphs[0])
+    return torchplan.export(model, example, tmp_path / "model.pt2", **options), graphs[0]
+
+
+@torch.no_grad()
+def test_a_size_of_one_is_refused_where_the_model_treats_it_otherwise(monkeypatch, tmp_path):
+    model = Call(lambda m, x: m.conv(x) * (2 if len(x) > 1 else 3), conv=conv())
+    model, stock = holding(model, image())
+    result, run = exported(model, image(), monkeypatch, tmp_path, dynamic=[0])
+    assert result.takes.endswith("A >= 2")
+    assert_close(run(x := image(batch=5)), stock(x))
+    with pytest.raises(torchplan.UsageError, match="A >= 2"):
+        run(image(batch=1))
+
+
+@torch.no_grad()
+def test_a_branch_on_a_size_becomes_a_condition(monkeypatch, tmp_path):
+    model = Call(lambda m, x: m.conv(x) if x.shape[3] < 20 else -m.conv(x), conv=conv())
+    model, stock = holding(model, image())
+    result, run = exported(model, image(), monkeypatch, tmp_path, dynamic=True)
+    assert "C <= 19" in result.takes
+    assert_close(run(x := image(side=19, batch=1)), stock(x))
+    with pytest.raises(RuntimeError, match="<= 19"):
+        run(image(side=20))
+
+
+@torch.no_grad()
+def test_a_call_that_needs_fixed_sizes_leaves_the_program(monkeypatch, tmp_path):
+    layers = (
+        conv(),
+        nn.Upsample(scale_factor=1.5, mode="bilinear"),
+        conv(),
+        nn.AdaptiveAvgPool2d(3),
+    )
+    model, stock = holding(nn.Sequential(*layers), image())
+    _, run = exported(model, image(), monkeypatch, tmp_path, dynamic=True)
+    for side in (7, 12, 31):
+        assert_close(run(x := image(side=side)), stock(x))
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("candidate", ["gemm.adaptive", "int8.gemm"])
+def test_an_encoder_is_one_program_for_every_batch_and_length(candidate, monkeypatch, tmp_path):
+    import transformers
+
+    sizes = {"hidden_size": 32, "num_attention_heads": 2, "intermediate_size": 64}
+    model = transformers.BertModel(transformers.BertConfig(**sizes, num_hidden_layers=2)).eval()
+    model, _ = pinned(model, "fused")
+    torchplan.pin(model, "*", candidate)
+
+    def tokens(*shape):
+        return {"input_ids": torch.randint(99, shape), "attention_mask": torch.ones(shape).triu()}
+
+    result, run = exported(model, tokens(1, 7), monkeypatch, tmp_path, dynamic=[0, 1])
+    assert [it.candidate for it in result.carried].count(candidate) == 13
+    for inputs in (tokens(1, 7), tokens(3, 40), tokens(2, 2)):
+        assert_close(run(**inputs).to_tuple(), model(**inputs).to_tuple())
+
+
+@pytest.mark.parametrize(
+    ("dynamic", "complaint"),
+    [
+        ([4], "axis 4 of 'input', which has 4"),
+        ({"x": [0]}, "names 'x', and the example has tensors in 'input'"),
+        ("batch", "must be True, a list"),
+        (0, "must be True, a list"),
+        ([1], "fixes the size of axis 1"),
+    ],
+)
+def test_bad_axes_write_nothing(dynamic, complaint, tmp_path):
+    with pytest.raises(torchplan.Error, match=complaint):
+        torchplan.export(conv(), image(), tmp_path / "a.pt2", dynamic=dynamic)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -71,10 +231,11 @@ for path in sys.argv[3:]:
         print(type(error).__name__, repr(str(error)))
 """
     printed = python(code, package.path, tmp_path / "io.pt", *spoilt.values(), TORCHPLAN_ISA=isa)
-    error, damaged, cut, foreign = printed.splitlines()
+    error, damaged, cut, later, foreign = printed.splitlines()
     assert float(error) < 1e-4
     assert damaged.startswith("PlanError") and "damaged" in damaged
     assert cut.startswith("RuntimeError")
+    assert later.startswith("PlanError") and "later torchplan" in later
     assert foreign.startswith("PlanError") and "avx4096" in foreign
 
 
@@ -83,14 +244,14 @@ def test_the_hook_imports_nothing_heavy():
     assert python(code) == "False\n"
 
 
-def test_it_takes_any_strides_and_no_other_sizes(package, capfd):
+def test_it_takes_any_strides_and_no_other_input(package, capfd):
     run = torch._inductor.aoti_load_package(package.path)
     assert_close(run(package.x.contiguous(memory_format=torch.channels_last)), package.y)
-    for wrong in (package.x[:1], package.x.double()):
+    for wrong in (package.x[:, :4], package.x[0], package.x.double()):
         with pytest.raises(RuntimeError) as caught:
             run(wrong)
         logged = capfd.readouterr().err if torch.__version__ < "2.14" else ""
-        assert "exported for a float32 input of the sizes 2x8x12x12" in f"{caught.value}{logged}"
+        assert "exported for a float32 input of the sizes Ax8xBxC" in f"{caught.value}{logged}"
 
 
 def test_what_is_not_carried_is_listed_and_the_model_is_left_alone(registered, tmp_path):
@@ -172,10 +333,13 @@ def test_the_command(tmp_path):
         "1x8x9x9",
         "--plan",
         str(tmp_path / "plan.json"),
+        "--dynamic",
+        "0,2",
         "--json",
     ]
     done = CliRunner().invoke(command, [*arguments, "-o", str(tmp_path / "net.pt2")])
     assert done.exit_code == 0, done.exception
+    assert "Ax8xBx9" in json.loads(done.stdout)["takes"]
     (carried,) = json.loads(done.stdout)["carried"]
     assert [call["candidate"] for call in calls_in(tmp_path / "net.pt2")] == [carried["candidate"]]
     refused = CliRunner().invoke(command, [*arguments, "-o", str(tmp_path / "none" / "net.pt2")])
@@ -186,4 +350,4 @@ def test_the_manuals_python_runs(manual, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for code in manual["python"]:
         exec(code, {})
-    assert calls_in("conv.pt2")
+    assert operators_in("model.pt2")

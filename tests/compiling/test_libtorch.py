@@ -1,6 +1,7 @@
 """The C++ package, built as docs/cpp.md says, and driven through driver.cpp."""
 
 import json
+import lzma
 import os
 import subprocess
 from pathlib import Path
@@ -8,7 +9,16 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, conv, holding, image, tune_regardless
+from support import (
+    RELEASED,
+    assert_close,
+    conv,
+    holding,
+    image,
+    tune_regardless,
+    why_the_package_cannot_run,
+)
+from support import Call as Model
 from torch import nn
 
 import torchplan
@@ -17,6 +27,7 @@ from torchplan.compiling import carrying, schemas
 from torchplan.compiling.call import Call, Norm, Stage, encoded_options
 from torchplan.compiling.directions import operands_of
 from torchplan.native import extension
+from torchplan.rules import DEFAULT_TOLERANCE
 
 PADDED = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)  # as torch.convolution takes them
 
@@ -69,18 +80,59 @@ def convolving(plan, layer, module, x, tracked=False):
 
 @pytest.mark.parametrize("isa", list(extension.kernel_sets))
 def test_a_package_runs_on_any_instruction_set(cpp, package, isa):
-    inputs = (package.x, package.x.contiguous(memory_format=torch.channels_last))
+    inputs = (package.x, package.x.contiguous(memory_format=torch.channels_last), image(8, 30, 1))
     results = cpp(
         *[("package", str(package.path), (x,)) for x in inputs], TORCHPLAN_ISA=isa.upper()
     )
-    assert_close(results, (package.y, package.y))
+    assert_close(results, tuple(map(package.stock, inputs)))
+
+
+def test_a_package_of_sequences(cpp, sequences):
+    calls = [sequences.inputs(*sizes) for sizes in ((1, 6), (3, 1), (4, 50))]
+    jobs = [("package", str(sequences.path), (*args, kwargs["mask"])) for args, kwargs in calls]
+    *results, report = cpp(*jobs, ("choices", str(sequences.path)))
+    for result, (args, kwargs) in zip(results, calls, strict=True):
+        assert_close(result, sequences.stock(*args, **kwargs)["scores"], 1e-3)
+    assert report.startswith("lstm: lstm") and report.splitlines()[0].endswith(": gemm.cell")
+
+
+def test_the_released_package_runs(cpp, tmp_path):
+    if reason := why_the_package_cannot_run():
+        pytest.skip(reason)
+    (path := tmp_path / "old.pt2").write_bytes(
+        lzma.decompress((RELEASED / "model.pt2.xz").read_bytes())
+    )
+    saved = torch.load(RELEASED / "stock.pt")
+    assert_close(cpp(("package", str(path), (saved["x"],)))[0], saved["y"])
+
+
+def test_threads_share_a_package_and_a_plan(cpp, package):
+    inputs = tuple(image(8, 8 + 2 * at, 1 + at % 3) for at in range(6))
+    layer = conv()
+    weight = layer.weight.detach()
+    ((packaged, planned),) = cpp(("threads", str(package.path), inputs, weight, PADDED))
+    assert_close(packaged, tuple(map(package.stock, inputs)))
+    assert_close(planned, tuple(F.conv2d(x, weight, padding=1) for x in inputs))
+
+
+@pytest.mark.skipif("TORCHPLAN_SANITIZE" in os.environ, reason="a sanitizer has its own heap")
+def test_unloading_a_package_frees_its_packed_weights(cpp, package):
+    ((loaded, left),) = cpp(("unload", str(package.path)))
+    assert left < loaded / 10
 
 
 def test_faults_in_a_package_are_errors(cpp, package, spoilt):
     paths = [*spoilt.values(), spoilt["cut"] + ".none"]
     jobs = [("package", path, (package.x,)) for path in paths]
-    errors = cpp(*jobs, ("package", str(package.path), (package.x[:1],)))
-    causes = ["damaged", "cut short", "lacks: avx4096", "cannot be read", "exported for a float32"]
+    errors = cpp(*jobs, ("package", str(package.path), (package.x[:, :4],)))
+    causes = [
+        "damaged",
+        "cut short",
+        "later torchplan",
+        "lacks: avx4096",
+        "cannot be read",
+        "exported for a float32",
+    ]
     for error, cause in zip(errors, causes, strict=True):
         assert cause in error + cpp.warnings
 
@@ -127,13 +179,16 @@ def carried_calls(module, shape):
 
 def test_every_candidate_that_export_carries_is_there_and_right(cpp):
     cases = [case for module in MODULES for case in carried_calls(*module)]
-    cases += [(call.but(kernel="", schedule=None), it) for call, it in cases if call.kernel]
+    cases += [(call.but(schedule=None), it) for call, it in cases if call.schedule]
     results = cpp(*[("chain", (x,), w, b, None, call.text()) for call, (x, w, b) in cases])
     for (call, tensors), result in zip(cases, results, strict=True):
         assert isinstance(result, torch.Tensor), (call, result)
         wide = [None if it is None else it.double() for it in tensors]
         expected = call.operation.stock(operands_of(call, *wide), call.decoded_options())
-        assert_close(result, expected, 1e-4 if result.dtype is torch.float32 else 2e-2)
+        usual = 1e-4 if result.dtype is torch.float32 else 2e-2
+        assert_close(
+            result, expected, max(usual, DEFAULT_TOLERANCE.get(call.candidate.partition(".")[0], 0))
+        )
         assert result.is_contiguous()
     assert len({call.candidate for call, _ in cases}) > 25
 
@@ -245,13 +300,14 @@ def test_a_twin_on_avx2_runs_as_its_original(cpp, tmp_path):
     ("channels", "check", "pruned"),
     [(48, "full", False), (24, "sample", False), (48, "sample", True)],
 )
-def test_weights_are_read_in_full_if_asked_small_or_pruned(cpp, tmp_path, channels, check, pruned):
+def test_weights_are_read_in_full_if_asked_or_small_and_pruned_ones_where_they_count(cpp, tmp_path, channels, check, pruned):
     plan = torchplan.pin(conv(channels), "*", "direct")
     path = saved(plan, tmp_path, lambda tree: tree["settings"].update(weight_check=check))
     x, weight = image(channels), conv(channels).weight.detach()
     weight *= torch.rand(weight.shape) > 0.9 * pruned
-    (result,) = cpp(("poke", path, x, weight, PADDED, 1000))
-    weight.view(-1)[1000] = 50
+    at = 2 * weight[0].numel() + int(weight[2].abs().argmax()) if pruned else 1000
+    (result,) = cpp(("poke", path, x, weight, PADDED, at))
+    weight.view(-1)[at] = 50
     assert_close(result, F.conv2d(x, weight, padding=1))
 
 
@@ -274,6 +330,113 @@ def test_a_plan_in_a_wide_encoding_names_the_cause(cpp, tmp_path, encoding):
 def test_modules_of_every_kind(cpp):
     (pairs,) = cpp(("modules",))
     assert_close(*zip(*pairs, strict=True))
+
+
+RECURRENT = [
+    lambda: nn.LSTM(5, 6, 2, batch_first=True, bidirectional=True),
+    lambda: nn.LSTM(5, 6, proj_size=3),
+    lambda: nn.GRU(5, 6, 2, bias=False),
+    lambda: nn.RNN(5, 6, nonlinearity="relu"),
+]
+
+
+def recurring(plan, module, x, pin=None):
+    cell = ["LSTM", "GRU", "RNN_TANH", "RNN_RELU"].index(module.mode)
+    options = (cell, module.num_layers, module.bias, module.bidirectional, module.batch_first)
+    return "recur", plan, pin, x, tuple(it.detach() for it in module.parameters()), options
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("make", RECURRENT)
+def test_recurrent_layers_follow_the_plan_at_any_length(cpp, tmp_path, make):
+    module, x = make().eval(), torch.randn(4, 3, 5)
+    torchplan.pin(module, "*", choice := "aten.native" if module.proj_size else "gemm.cell")
+    tune_regardless(module, x)
+    plan = saved(torchplan.pin(module, "*", "auto"), tmp_path)
+    torchplan.reset(module)
+    inputs = [x, torch.randn(1, 1, 5), torch.randn(40, 7, 5)]
+    pins = ["aten.native", "gemm.cell", "cudnn.persistent"]
+    jobs = [recurring(plan, module, it) for it in inputs] + [
+        recurring(None, module, x, it) for it in pins
+    ]
+    *results, refused = cpp(*jobs)
+    if module.proj_size:
+        assert "needs proj_size 0" in results.pop()
+    for (report, *actual), it, name in zip(
+        results, [*inputs, x, x], [choice] * 3 + pins, strict=False
+    ):
+        assert f": {name} (" in report
+        assert_close(actual, torch.utils._pytree.tree_leaves(module(it)))
+    assert ["planned" in it[0] for it in results[:3]] == [True] * 3
+    assert "needs a CUDA device" in refused
+
+
+@torch.no_grad()
+def test_linear_layers_and_attention_follow_the_plan(cpp, tmp_path):
+    def forward(m, x):
+        return F.scaled_dot_product_attention(y := F.linear(x, m.weight), y, y, is_causal=True)
+
+    model, x = Model(forward, weight=torch.randn(8, 8)).eval(), torch.randn(2, 4, 9, 8)
+    torchplan.pin(model, "*", "gemm.columns"), torchplan.pin(model, "*", "aten.math")
+    tune_regardless(model, x)
+    plan, longer = saved(torchplan.pin(model, "*", "auto"), tmp_path), torch.randn(1, 4, 33, 8)
+    (product, attended) = cpp(
+        ("linear", plan, None, longer, model.weight.detach(), None),
+        ("attend", plan, None, longer, longer, longer, None, True),
+    )
+    assert product[0].endswith("gemm.columns (planned)\n") and attended[0].endswith(
+        "aten.math (planned)\n"
+    )
+    assert_close(product[1], F.linear(longer, model.weight))
+    assert_close(
+        attended[1], F.scaled_dot_product_attention(longer, longer, longer, is_causal=True)
+    )
+
+
+def test_every_attention_candidate_takes_masks_and_groups(cpp):
+    q, k, v = (
+        torch.randn(2, 5, 4, 8).transpose(1, 2),
+        torch.randn(2, 2, 7, 8),
+        torch.randn(2, 2, 7, 8),
+    )
+    masks = [
+        None,
+        torch.rand(5, 7) > 0.2,
+        torch.randn(2, 1, 1, 7),
+        torch.randn(7, 5).T,
+        torch.randn(5, 1),
+    ]
+    cases = [(name, it) for name in ("torch", "simd", "aten.flash", "aten.math") for it in masks]
+    *results, unfit = cpp(
+        *(("attend", None, name, q, k, v, mask, False) for name, mask in cases),
+        ("attend", None, "simd", q, k, v[:, :, 1:], None, False),
+    )
+    for (name, mask), result in zip(cases, results, strict=True):
+        assert f": {name}" in result[0], result
+        assert_close(result[1], F.scaled_dot_product_attention(q, k, v, mask, enable_gqa=True))
+    assert "No call has these sizes" in unfit
+
+
+def test_pins_and_memory_limits_without_python(cpp):
+    x, weight = torch.randn(5, 64), torch.randn(64, 64)
+    pinned, tight, impossible, unknown, tracked = cpp(
+        ("linear", None, " GEMM.rows", x, weight, None),
+        ("linear", None, None, x, weight, 100),
+        ("linear", None, "gemm", x, weight, 100),
+        ("linear", None, "gem", x, weight, None),
+        ("linear", None, "gemm", x, weight.clone().requires_grad_(), None),
+    )
+    assert pinned[0].endswith("gemm.rows (pinned)\n") and ": torch (" in tight[0]
+    assert_close([pinned[1], tight[1]], [x @ weight.T] * 2)
+    assert "the memory limit leaves 100" in impossible and "no candidate 'gem'" in unknown
+    assert "with gradients" in tracked
+
+
+def test_the_lstm_example_times_both(built):
+    done = subprocess.run(
+        [built / "lstm", "5", "2", "16"], capture_output=True, text=True, check=True
+    )
+    assert "(tuned)" in done.stdout and float(done.stdout.split()[-1]) < 1e-5
 
 
 def test_a_damaged_plan_is_an_error(cpp, tmp_path):
@@ -315,7 +478,7 @@ def test_cudnn_engines_that_pytorch_blocks_are_refused(cpp, monkeypatch, tmp_pat
 
 
 def test_the_examples_link_no_python(built):
-    for program in ("classify", "handwritten"):
+    for program in ("classify", "handwritten", "lstm"):
         linked = subprocess.run(["ldd", built / program], capture_output=True, text=True).stdout
         names = [line.split()[0] for line in linked.splitlines()]
         assert "libtorchplan.so" in names and not any("python" in name for name in names)

@@ -5,17 +5,20 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from support import assert_close, image
+from bundles import bundled_calls
+from support import assert_close, image, small_cnn
 
 import torchplan
 from torchplan.candidates import OPERATIONS
-from torchplan.compiling import admission, schemas
+from torchplan.compiling import axes, schemas
 from torchplan.rules import DEFAULT_TOLERANCE
 
 CONV = {"op": "conv2d", "options": [[1, 1], [1, 1], [1, 1], 1]}
 WINDOWS = {"kernel": [2, 2], "stride": [2, 2], "padding": [0, 0], "dilation": [1, 1]}
 POOL = WINDOWS | {"ceil_mode": False, "count_include_pad": True, "divisor": None, "size": []}
 NORM = {"vectors": ["mean", "variance", "weight", "bias"], "epsilon": 1e-5}
+FIXED = {"format": 1, "sizes": [2, 8, 12, 12], "strides": [1152, 144, 12, 1]}
+FIXED |= {"dtype": "float32", "device": "cpu"}
 
 
 def call(fields, candidate, **more):
@@ -83,7 +86,9 @@ CASES = {
         ([image(8, 5)], [each.detach() for each in norm_arguments()[0]], *norm_arguments()[1:]),
     ),
     "chain": lambda: (schemas.chain, chain_arguments("winograd")),
-    "admit": lambda: (schemas.admit, (image(), admission.terms_for(image()))),
+    "admit": lambda: (schemas.admit, (image(), json.dumps(FIXED))),
+    "admit.all": lambda: (schemas.admit_all, ([image()], axes.terms_of([image()]).text())),
+    "program": lambda: (schemas.program, bundled_calls(small_cnn(), image())[0]),
 }
 
 

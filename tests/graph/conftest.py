@@ -12,5 +12,7 @@ def made(monkeypatch):
     traces, lowerings = mock.Mock(), mock.Mock()
     for owner, name, count in [(dynamo, "trace", traces), (Choosing, "lower", lowerings)]:
         real = getattr(owner, name)
-        monkeypatch.setattr(owner, name, lambda *it, real=real, count=count: count() and real(*it))
+        monkeypatch.setattr(
+            owner, name, lambda *it, real=real, count=count, **more: count() and real(*it, **more)
+        )
     return lambda: (traces.call_count, lowerings.call_count)

@@ -32,7 +32,7 @@ std::vector<float> noise(Index floats) {
 // One instruction of each kind, each on the last one's result.
 class Model {
  public:
-  explicit Model(const KernelSet& set) : program{&set, {}, {}} {
+  explicit Model(const KernelSet& set) : program{&set, 0, {}, {}} {
     Operand image = add({Place::kArgument, 0});
     const auto next = [&] { return std::exchange(image, temporary()); };
     const auto conv = [&](const ConvKernel* kernel, Index taps, Index groups, Blocking blocking) {

@@ -50,3 +50,11 @@ def test_random_examples_are_told_from_real_ones():
     words = (30000 ** torch.rand(1, 128)).long()  # by Zipf's law
     others = [torch.randn(2, 500).cumsum(1), words, torch.ones(1, 128), torch.arange(128)]
     assert not any(realism.looks_random([it]) for it in others)
+
+
+def test_outputs_that_shift_together_may_come_near_zero():
+    logits = [(-90.0, -60.0), (-60.0, -30.0), (-120.0, -90.0)]
+    assert frontier.shrinkage(logits) == pytest.approx([5, 4, 5])
+    assert frontier.shrinkage([(99.0, 101.0)] * 3) == [1, 1, 1]
+    assert frontier.shrinkage([(0.0, 0.2), (1e-9, 0.9), (-3.0, 7.0)]) == [1, 1, 1]
+    assert frontier.shrinkage([(0.0, float("inf"))] * 3) == [1, 1, 1]

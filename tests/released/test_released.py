@@ -2,7 +2,6 @@
 
 import json
 import lzma
-import platform
 import shutil
 import sqlite3
 from contextlib import closing
@@ -11,7 +10,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import Block, assert_close, rows
+from support import Block, assert_close, rows, why_the_package_cannot_run
 from torch import nn
 
 import torchplan
@@ -121,18 +120,6 @@ def test_the_timing_store_opens_whole_and_takes_more(stock, cache_folder, comman
     with closing(sqlite3.connect(path)) as database:
         conditions = database.execute("SELECT conditions FROM races WHERE conditions LIKE '%fuse%'")
         assert len({tuple(json.loads(it)) for (it,) in conditions}) == 1  # new keys match old ones
-
-
-def why_the_package_cannot_run():
-    if not torch.__version__.startswith("2.14."):
-        return f"it holds machine code for torch 2.14, and this is {torch.__version__}"
-    if (platform.system(), platform.machine()) != ("Linux", "x86_64"):
-        return "it holds machine code for Linux on x86-64"
-    if [int(it) for it in platform.libc_ver()[1].split(".") if it] < [2, 35]:
-        return "it needs the C and C++ libraries of a system with glibc 2.35 or later"
-    if not {"avx2", "fma", "f16c"} <= set(Path("/proc/cpuinfo").read_text().split()):
-        return "it holds machine code for AVX2"
-    return ""
 
 
 def test_the_package_runs(stock, tmp_path):

@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations
 
 import torchplan
 from torchplan.native.conv import NativeConv
-from torchplan.runtime.packed import witnesses
+from torchplan.native.memory import witnesses
 
 CHANNELS = 64  # enough that the weights are sampled and not read in full
 

@@ -1,4 +1,4 @@
-// Runs the convolutions of a model written in C++ on the candidates that a plan file gives them.
+// Runs the layers of a model written in C++ on the candidates that a plan file gives them.
 #pragma once
 
 #include <ATen/core/Tensor.h>
@@ -7,7 +7,9 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
+#include <tuple>
 #include <variant>
 #include <vector>
 
@@ -21,10 +23,17 @@ struct ConvOptions {
   std::vector<std::int64_t> output_padding = {};
 };
 
+// The arguments of at::lstm and its kin, without dropout.
+struct RnnOptions {
+  enum Cell { kLstm, kGru, kTanh, kRelu } cell;
+  std::int64_t layers = 1;
+  bool biases = true, bidirectional = false, batch_first = false;
+};
+
 // Copies share their choices and their packed weights. Threads may share one too.
 class Plan {
  public:
-  // One with no choices, which tunes every convolution when it first meets it.
+  // One with no choices, which tunes every layer when it first meets it.
   Plan();
   static Plan load(const std::string& path);
 
@@ -32,23 +41,90 @@ class Plan {
   at::Tensor convolve(const std::string& layer, const at::Tensor& input, const at::Tensor& weight,
                       const at::Tensor& bias, const ConvOptions& options) const;
 
-  // Stands in for `conv(input)`, with a torch::nn::Conv2d or any of its kin.
-  template <class Conv>
-  at::Tensor run(const std::string& layer, const Conv& conv, const at::Tensor& input) const;
+  // Where these three need gradients, stock libtorch runs.
+  at::Tensor linear(const std::string& layer, const at::Tensor& input, const at::Tensor& weight,
+                    const at::Tensor& bias = {}) const;
+
+  // As at::scaled_dot_product_attention. The keys and values may have fewer heads than the query.
+  at::Tensor attend(const std::string& layer, const at::Tensor& query, const at::Tensor& key,
+                    const at::Tensor& value, const at::Tensor& mask = {}, bool causal = false,
+                    std::optional<double> scale = std::nullopt) const;
+
+  // `state` is h, and c for an LSTM, or nothing for zeros. Gives the output and then the last
+  // state.
+  std::vector<at::Tensor> recur(const std::string& layer, const at::Tensor& input,
+                                std::vector<at::Tensor> state,
+                                const std::vector<at::Tensor>& weights, const RnnOptions&) const;
+
+  // Stands in for `module(input, state...)`, with a torch::nn::Conv2d or any of its kin, a Linear,
+  // an LSTM, a GRU or an RNN.
+  template <class Module, class... States>
+  auto run(const std::string& layer, const Module& module, const at::Tensor& input,
+           const States&... state) const;
 
   // The candidate of the layer's last call.
   std::string ran(const std::string& layer) const;
+
+  // A line for each layer that has run: its last call, its candidate, and why that one.
+  std::string report() const;
+
+  // Holds a layer and those inside it to a candidate or a family, such as "winograd". "*" is every
+  // layer that has such a candidate, and the candidate "auto" unpins.
+  void pin(const std::string& layer, const std::string& candidate) const;
+
+  // Bounds all packed weights and any one call's workspace together. Stock libtorch always fits.
+  void limit_memory(std::int64_t bytes) const;
 
   // Drops the packed weights, for after a write that left a weight's version as it was.
   void refresh() const;
 
  private:
+  template <class Conv>
+  at::Tensor run_convolution(const std::string& layer, const Conv&, const at::Tensor& input) const;
+
+  template <class Rnn, class... States>
+  auto run_recurrent(const std::string& layer, const Rnn&, const at::Tensor& input,
+                     const States&...) const;
+
   struct State;
   std::shared_ptr<State> state_;
 };
 
+template <class Module, class... States>
+auto Plan::run(const std::string& layer, const Module& module, const at::Tensor& input,
+               const States&... state) const {
+  if constexpr (requires { module->options_base; }) {
+    return run_recurrent(layer, module, input, state...);
+  } else if constexpr (requires { module->options.in_features(); }) {
+    return linear(layer, input, module->weight, module->bias, state...);
+  } else {
+    return run_convolution(layer, module, input, state...);
+  }
+}
+
+template <class Rnn, class... States>
+auto Plan::run_recurrent(const std::string& layer, const Rnn& rnn, const at::Tensor& input,
+                         const States&... state) const {
+  const auto& given = rnn->options_base;
+  if (rnn->is_training() && given.dropout() > 0 && given.num_layers() > 1)
+    throw Error("A plan cannot drop out in layer '" + layer + "'. Call eval(), or the module.");
+  // The variant's order is that of RnnOptions::Cell.
+  const RnnOptions options{RnnOptions::Cell(given.mode().index()), given.num_layers(), given.bias(),
+                           given.bidirectional(), given.batch_first()};
+  if constexpr (requires { rnn->options.proj_size(); }) {
+    std::vector<at::Tensor> first;
+    ((first = {std::get<0>(state), std::get<1>(state)}), ...);
+    const auto all = recur(layer, input, first, rnn->all_weights(), options);
+    return std::tuple(all[0], std::tuple(all[1], all[2]));
+  } else {
+    const auto all = recur(layer, input, {state...}, rnn->all_weights(), options);
+    return std::tuple(all[0], all[1]);
+  }
+}
+
 template <class Conv>
-at::Tensor Plan::run(const std::string& layer, const Conv& conv, const at::Tensor& input) const {
+at::Tensor Plan::run_convolution(const std::string& layer, const Conv& conv,
+                                 const at::Tensor& input) const {
   const auto& given = conv->options;
   const auto list = [](const auto& sizes) { return at::IntArrayRef(sizes).vec(); };
   ConvOptions options{

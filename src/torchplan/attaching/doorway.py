@@ -27,6 +27,14 @@ def _traced(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         torch._dynamo.graph_break()
     if scope.any_scope():  # a parent's must not see our calls
         return scope.outside_scopes(_traced, entry, args, kwargs)
+    if entry.router.role.captures and entry.name == "forward":
+        return tracing.as_graph(entry.router, _by_layer, entry, args, kwargs)
+    return _by_layer(entry, args, kwargs)
+
+
+def _by_layer(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if not is_dynamo_compiling():
+        return entry.enter(args, kwargs)
     # Dynamo checks whatever is read here again in every call, for every module.
     if entry.router.role.passive and entry.is_direct and entry.router.post is None:
         module = entry.module()

@@ -16,6 +16,7 @@ from torchplan.attaching import scope, transformers
 from torchplan.attaching.doorway import doorway_for
 from torchplan.candidates import operation_of
 from torchplan.capture.graphs import Graphs
+from torchplan.compiling import capturing
 from torchplan.errors import UsageError
 from torchplan.native import private, private_devices
 from torchplan.native.private import function_modes
@@ -121,6 +122,8 @@ class Entry:
             router.layer.step_back_for(f"a patch to torch.nn.functional.{name}")
             return (wrap(self.original()) if wrap else self.original())(*args, **kwargs)
         if role.captures and self.name == "forward" and not (wrap or is_grad_enabled()):
+            if exporter := capturing.current.graphs:
+                return exporter.call(router, module, args, kwargs, self._by_layer)
             router.graphs = router.graphs or Graphs()
             return router.graphs.call(router, module, args, kwargs, self._by_layer)
         return self._by_layer(module, args, kwargs, wrap, pristine)

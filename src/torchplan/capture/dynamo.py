@@ -11,7 +11,7 @@ import copy
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
@@ -40,10 +40,14 @@ _CONFIG = {
     "skip_tensor_guards_with_matching_dict_tags": False,
     "record_runtime_overhead": False,
 }
+_ARGUMENTS = ("L['args']", "L['kwargs']")
 
 _log = logging.getLogger("torchplan")
 _numbers = itertools.count()
 _tracing = threading.local()
+
+
+Varying = Callable[[Tensor], Iterable[int]]  # the axes of an argument that are to be symbols
 
 
 class Trace(NamedTuple):
@@ -58,6 +62,9 @@ class Trace(NamedTuple):
     # graph's other inputs, runs it, and does what forward would have done to Python objects.
     wrap: Callable[[Callable[..., Any]], Callable[..., Any]]
     compared: list[Any]  # objects that guards know by their addresses
+    size_guards: list[
+        str
+    ]  # Python on `L`, which is what `accepts` takes. Only if `varying` is given
 
 
 def _forward(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -74,9 +81,11 @@ def new_key() -> str:
     return f"torchplan_{next(_numbers)}"
 
 
-def trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
+def trace(
+    modules: tree.Tree, key: str, args: Any, kwargs: Any, varying: Varying | None = None
+) -> Trace:
     try:
-        return _trace(modules, key, args, kwargs)
+        return _trace(modules, key, args, kwargs, varying)
     except Exception as error:
         if isinstance(ours := getattr(error, "inner_exception", error), CaptureError):
             raise ours from None
@@ -84,7 +93,7 @@ def trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
         raise CaptureError(_reason(error)) from None
 
 
-def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
+def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any, varying: Varying | None) -> Trace:
     from torch._dynamo import convert_frame
 
     twins, blanks = modules.stock_copy()
@@ -108,7 +117,7 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
     with (
         _dynamo(names),
         _standing_in(twins),
-        _expecting_other_lengths(modules, [*args, *kwargs.values()]),
+        _expecting_other_lengths(modules, [*args, *kwargs.values()], varying),
     ):
         closure: Any = ()
         output: Any = convert_frame.compile_frame(
@@ -121,6 +130,7 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
         guards = Guards(output.tracer_output.output_graph.guards, arguments, scope, names)
         guards.refuse_what_is_not_followed(modules)
         reads, compared = guards.take_over(), guards.compared_by_address()
+        size_guards = _size_guards(output.tracer_output.output_graph) if varying else []
         accepts = output.build_guards(code).guard_manager.check
     (name, graph, found), code = compiled.pop(), output.bytecode
     del scope[name]
@@ -129,7 +139,13 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any) -> Trace:
         return FunctionType(code, scope | {name: run})
 
     description = tree.Tree(twins[""]).describe(reads)
-    return Trace(graph, [*found.values()], reads, description, accepts, wrap, compared)
+    return Trace(graph, [*found.values()], reads, description, accepts, wrap, compared, size_guards)
+
+
+def _size_guards(output: Any) -> list[str]:
+    given = [it for it in output.tracked_fakes if it.source.name.startswith(_ARGUMENTS)]
+    fakes, sources = ([getattr(it, part) for it in given] for part in ("fake", "source"))
+    return private_compiler.size_guards(output.shape_env, fakes, sources)
 
 
 @contextlib.contextmanager
@@ -193,7 +209,9 @@ def _standing_in(twins: dict[str, nn.Module]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _expecting_other_lengths(modules: tree.Tree, arguments: list[Any]) -> Iterator[None]:
+def _expecting_other_lengths(
+    modules: tree.Tree, arguments: list[Any], varying: Varying | None
+) -> Iterator[None]:
     """Batches and lengths are symbols from the first capture on. For images that is slow, so only
     the axes that varied in tuning are."""
     from torch._dynamo.variables import builder
@@ -207,7 +225,11 @@ def _expecting_other_lengths(modules: tree.Tree, arguments: list[Any]) -> Iterat
 
     def with_symbols(tensor: Tensor, tracer: Any, source: Any, *rest: Any, **more: Any) -> Any:
         context: Any = decide(tensor, tracer, source, *rest, **more)
-        if source.name.startswith(("L['args']", "L['kwargs']")) and tensor.numel():
+        if source.name.startswith(_ARGUMENTS) and tensor.numel():
+            if varying:
+                for axis in varying(tensor):
+                    context.dynamic_sizes[axis] = DimDynamic.DYNAMIC
+                return context
             if not images:
                 _make_symbols(tensor, context.dynamic_sizes, context.dynamic_strides)
             for axis in varied if tensor.dim() == 4 else ():

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.fx import Graph
 
 from torchplan.capture import dynamo
 from torchplan.capture.guards import CaptureError
@@ -60,15 +61,21 @@ class _Refusal(NamedTuple):
     reason: str
 
 
+def prepare(graph: Graph, grows_caches: bool = False) -> None:
+    """The passes that come before a graph is cut into segments."""
+    widen(graph)
+    rewrite(graph)
+    if grows_caches:
+        mark_caches(graph)
+    hoist(graph)
+    functionalize(graph)
+
+
 class _Capture:
     def __init__(self, tree: Tree, key: str, args: Any, kwargs: Any) -> None:
         started = time.perf_counter()
         self.trace = dynamo.trace(tree, key, args, kwargs)
-        widen(self.trace.graph)
-        rewrite(self.trace.graph)
-        mark_caches(self.trace.graph)
-        hoist(self.trace.graph)
-        functionalize(self.trace.graph)
+        prepare(self.trace.graph, grows_caches=True)
         self.look: _Look | None = None
         self.seconds = time.perf_counter() - started
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections import defaultdict
-from types import MethodType
+from types import MethodType, ModuleType
 from typing import Any, NamedTuple
 
 from torchplan.capture import tree
@@ -51,6 +51,18 @@ class _Located(NamedTuple):
             return len(rest) <= 1 and self.kind in (_ON_A_WEIGHT if rest else _ON_A_TABLE)
         return first in reads or (not is_root and str(first).startswith(tree.HOOK_TABLES))
 
+    def is_ours(self) -> bool:
+        """Whether it is from the way through our forward method, and back to the module's own.
+
+        A step of None is to a class, or to one of its bases.
+        """
+        if self.steps[:1] == ["forward"]:
+            return not tree.is_method_of(self.module, self.module.forward)
+        if self.steps[1:] and self.steps[0] in tree.WEIGHT_TABLES:
+            return self.steps[2:] == [None]  # the weight's class
+        in_a_class = self.kind == "DICT_NOT_CONTAINS" and self.steps[:2] == [None, None]
+        return in_a_class or self.steps in ([], [None], [None, "forward"])
+
 
 class Guards:
     """`names` has the name of each traced module, by its id."""
@@ -92,10 +104,11 @@ class Guards:
             if type(value) is _CACHED_FUNCTION:
                 raise CaptureError(f"it calls {value.__name__}, whose cache a graph would pass by")
 
-    def take_over(self) -> tree.Reads:
+    def take_over(self, planned: tree.Tree | None = None) -> tree.Reads:
         """Removes the guards that Tree.describe covers with these reads, which are nearly all.
 
-        Tree's own guard is far quicker, and knows our methods on a module from others.
+        Tree's own guard is far quicker, and knows our methods on a module from others. If the
+        tracer saw those, on the `planned` modules, the caller guards what it read there too.
         """
         reads: defaultdict[str, set[str]] = defaultdict(set)
         for it in self._located:
@@ -103,9 +116,17 @@ class Guards:
                 reads[self._names[id(it.module)]].add(attribute)
         for it in self._located:
             name = self._names[id(it.module)]
-            if it.is_covered(reads[name], is_root=not name):
+            if it.is_covered(reads[name], is_root=not name) or (planned and name and it.is_ours()):
                 self._guards.inner.discard(it.guard)
+        for guard in [*filter(self._is_on_our_code, self._guards)] if planned else ():
+            self._guards.inner.discard(guard)
         return dict(reads)
+
+    def _is_on_our_code(self, guard: Any) -> bool:
+        source = guard.originating_source
+        while source is not None and not isinstance(self._value(source), ModuleType):
+            source = getattr(source, "base", None)
+        return source is not None and self._value(source).__name__.startswith("torchplan.")
 
     def compared_by_address(self) -> list[Any]:
         """These must be kept, or another object could get the same address."""

@@ -12,6 +12,7 @@ from torch.fx.node import map_arg
 
 from torchplan.capture.guards import CaptureError
 from torchplan.graph.facts import Facts
+from torchplan.graph.strided import order_of
 from torchplan.native import private, private_compiler
 
 _VIEW_OR_COPY = ("contiguous", "reshape", "reshape_as", "flatten", "ravel", "to", "dropout")
@@ -24,15 +25,20 @@ _OPAQUE = (
 _TRANSFORMS = ("_vmap_", "_grad_increment", "_jvp_", "enter_dual_level")  # torch.func's calls
 
 
-def plain_graph(traced: Graph, weights: Collection[Node], names: dict[int, str]) -> Graph:
+def plain_graph(
+    traced: Graph, weights: Collection[Node], names: dict[int, str], given: Collection[Node] = ()
+) -> Graph:
+    """Any attributes among the `given` nodes become placeholders."""
     graph, copies = Graph(), dict[Node, Node]()
     memories = _memories(traced)
-    for node in sorted(traced.nodes, key=lambda it: it not in weights):
+    for node in sorted(traced.nodes, key=lambda it: (it not in weights, it not in given)):
         if node.target is torch._C._log_api_usage_once:
             continue
-        _check(node)
+        op, target = ("placeholder", node.name) if node in given else (node.op, node.target)
+        if node not in given:
+            _check(node)
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
-        plain = copies[node] = graph.create_node(node.op, node.target, args, kwargs, node.name)
+        plain = copies[node] = graph.create_node(op, target, args, kwargs, node.name)
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         layer = ["", *(names[key] for key in stack if key in names)][-1]
         facts = _facts(node.meta.get("example_value"), *memories)
@@ -122,6 +128,7 @@ def _facts(value: Any, aliases: dict[int, int], written: set[int]) -> Facts:
     return Facts(
         shape=tuple(_hint(first.shape)) if value is first else (),
         sizes=_in_any_call(first.shape) if value is first else (),
+        order=order_of([*map(_hint, first.stride())]),
         boolean=dtype is torch.bool,
         indices=dtype is torch.int64,
         ordinary=types == {torch.float32},

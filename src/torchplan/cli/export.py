@@ -1,6 +1,7 @@
 """torchplan export."""
 
 import json
+import re
 import warnings
 from pathlib import Path
 
@@ -30,6 +31,13 @@ from torchplan.errors import UsageError
     type=click.Path(dir_okay=False, path_type=Path),
     help="The package.",
 )
+@click.option(
+    "--dynamic",
+    metavar="AXES",
+    is_flag=False,
+    flag_value="all",
+    help="Let sizes differ: along all axes that the model allows, or along some, such as 0,2,3.",
+)
 @click.option("--threads", type=click.IntRange(1, 1024), help="By default, torch's own number.")
 @options.json_option
 def export(
@@ -37,6 +45,7 @@ def export(
     inputs: tuple[str, ...],
     plan: str | None,
     output: Path,
+    dynamic: str | None,
     threads: int | None,
     as_json: bool,
 ) -> None:
@@ -45,6 +54,9 @@ def export(
         raise UsageError(
             f"Cannot write {str(output)!r}: there is no folder {str(output.parent)!r}."
         )
+    if dynamic not in (None, "all") and not re.fullmatch(r" *-?\d+( *, *-?\d+)* *", dynamic):
+        raise UsageError(f"--dynamic takes axes such as 0,2,3, got {dynamic!r}.")
+    axes = dynamic == "all" or (bool(dynamic) and [*map(int, dynamic.split(","))])
     model, example = options.load(model_name, inputs, False, threads)
     from torchplan.compiling import packaging
 
@@ -55,5 +67,5 @@ def export(
         torchplan.tune(model, example)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Wrote ", torchplan.FallbackWarning)  # printed below
-        package = torchplan.export(model, example, output)
+        package = torchplan.export(model, example, output, dynamic=axes)
     click.echo(json.dumps(package.to_dict(), indent=2) if as_json else str(package))

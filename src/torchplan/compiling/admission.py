@@ -4,56 +4,107 @@ AOTInductor takes sizes, strides and dtypes on trust, and would read past a smal
 """
 
 import functools
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import torch
 from torch import Tensor
 
-from torchplan.compiling.call import FORMAT
-from torchplan.errors import PlanError, UsageError
+from torchplan.errors import PlanError, RuleError, UsageError
+from torchplan.native import extension
 from torchplan.problem import Shape
 from torchplan.units import format_shape
 
+FORMAT = 2
 
-class _Terms(msgspec.Struct, frozen=True):
+
+class Input(msgspec.Struct, frozen=True):
+    dtype: str
+    device: str
+    order: Shape  # of the axes in memory, the outermost first
+
+
+class Terms(msgspec.Struct, frozen=True):
+    """For all inputs. The formulas are csrc/executor/words.h's, and are given all their sizes."""
+
     format: int
+    inputs: list[Input]
+    formulas: str = "0 0"
+    described: str = ""
+
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
+
+class _Fixed(msgspec.Struct, frozen=True):
+    """Format 1 has these for each input."""
+
     sizes: Shape
     strides: Shape
     dtype: str
     device: str
 
-    def __str__(self) -> str:
-        return f"a {self.dtype} input of the sizes {format_shape(self.sizes)} on {self.device}"
+
+def kind_of(tensor: Tensor) -> tuple[str, str]:
+    return str(tensor.dtype).removeprefix("torch."), tensor.device.type
 
 
-def _terms_of(tensor: Tensor, strides: Shape) -> _Terms:
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return _Terms(FORMAT, tuple(tensor.shape), strides, dtype, tensor.device.type)
+def describe(kinds: Sequence[tuple[str, str, Any]]) -> str:
+    return " and ".join(
+        f"{'an' if dtype[0] == 'i' else 'a'} {dtype} input of the sizes {format_shape(sizes)} on {device}"
+        for dtype, device, sizes in kinds
+    )
 
 
-def terms_for(example: Tensor) -> str:
-    strides = torch.empty_like(example, device="meta").stride()  # which neither overlap nor skip
-    return msgspec.json.encode(_terms_of(example, strides)).decode()
+def _refusal(wanted: str, tensors: Sequence[Tensor]) -> UsageError:
+    got = describe([(*kind_of(it), it.shape) for it in tensors])
+    return UsageError(
+        f"The package was exported for {wanted}, and got {got}. Export the model with an example "
+        "like this input, or with `dynamic` axes."
+    )
 
 
 @functools.lru_cache(maxsize=1024)
-def _parse(text: str) -> _Terms:
-    terms = msgspec.json.decode(text, type=_Terms)
-    if terms.format > FORMAT:
+def _parse(text: str, kind: Any) -> Any:
+    if msgspec.json.decode(text)["format"] > FORMAT:
         raise PlanError("The package is from a later torchplan. Upgrade, or export it again.")
-    return msgspec.structs.replace(terms, format=FORMAT)
+    return msgspec.json.decode(text, type=kind)
+
+
+@functools.lru_cache(maxsize=1024)
+def _takes(text: str, *given: tuple[str, str, Shape]) -> bool:
+    terms = _parse(text, Terms)
+    if [(*it[:2], len(it[2])) for it in given] != [
+        (it.dtype, it.device, len(it.order)) for it in terms.inputs
+    ]:
+        return False
+    if extension.core is None:
+        raise RuleError(f"The package cannot run: {extension.missing}.")
+    sizes = [size for *_, shape in given for size in shape]
+    return extension.core.Words(terms.formulas).evaluate(sizes) is not None
+
+
+def admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
+    if not _takes(text, *((*kind_of(it), it.shape) for it in tensors)):
+        raise _refusal(_parse(text, Terms).described, tensors)
+    return [*map(Tensor.copy_, fake_admit_all(tensors, text), map(Tensor.detach, tensors))]
+
+
+def fake_admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
+    return [
+        torch.empty_permuted(it.shape, own.order, dtype=it.dtype, device=it.device)
+        for it, own in zip(tensors, _parse(text, Terms).inputs, strict=True)
+    ]
 
 
 def admit(tensor: Tensor, text: str) -> Tensor:
-    terms = _parse(text)
-    if (actual := _terms_of(tensor, terms.strides)) != terms:
-        raise UsageError(
-            f"The package was exported for {terms}, and got {actual}. Export the model with an "
-            "example like this input."
-        )
+    terms = _parse(text, _Fixed)
+    if (*kind_of(tensor), tensor.shape) != (wanted := (terms.dtype, terms.device, terms.sizes)):
+        raise _refusal(describe([wanted]), [tensor])
     return fake_admit(tensor, text).copy_(tensor.detach())
 
 
 def fake_admit(tensor: Tensor, text: str) -> Tensor:
-    terms = _parse(text)
+    terms = _parse(text, _Fixed)
     return tensor.new_empty_strided(terms.sizes, terms.strides)

@@ -14,9 +14,7 @@ from torchplan.errors import UsageError, suggest
 from torchplan.operation import Operation, Options
 from torchplan.problem import Direction, Layout
 
-# Raise it when a package would be misread, or when Inductor's cache would hold graphs that
-# `fusing` no longer makes.
-FORMAT = 1
+FORMAT = 1  # raise it when a package would be misread
 
 _T = TypeVar("_T")
 
@@ -49,6 +47,7 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
     options: tuple[Any, ...] | dict[str, Any] = ()
     format: int = 0
     candidate: str = ""  # if no layer's plan picks one
+    or_stock: bool = False  # runs the sizes that the candidate refuses
     direction: Direction = "forward"
     layout: Layout = "contiguous"  # of the result that stock PyTorch gives
     changing: bool = False  # the weight is computed, or being trained
@@ -57,17 +56,17 @@ class Call(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_field
 
     # For a joint operation: each operand that is not a tensor, and the role of each that is.
     operands: tuple[str | float | None, ...] = ()
+    dense: bool = False  # its results are contiguous, whatever stock's are
 
-    # For a chain. The plan says what it may do, and `fusing` what it does.
+    held: bool = False  # a chain's result is channels_last
+    schedule: tuple[int, bool] | None = None  # the one that was timed
+
+    # Only release 0.1 wrote these.
     may_hold: bool = False
     may_fuse: bool = False
-    held: bool = False  # the result is channels_last
     before: Stage = Stage()
     after: Stage = Stage()
-
-    # For C++, which has no registry to ask.
     kernel: str = ""
-    schedule: tuple[int, bool] | None = None
 
     @property
     def operation(self) -> Operation[Any]:

@@ -8,15 +8,17 @@ from typing import Any
 
 class _Current(threading.local):
     dispatch: Callable[..., Any] | None = None  # a Dispatch, with a router as its first argument
+    graphs: Any = None  # what takes the calls of modules that run as graphs
 
 
 current = _Current()
 
 
 @contextlib.contextmanager
-def captured_by(dispatch: Callable[..., Any]) -> Iterator[None]:
-    previous, current.dispatch = current.dispatch, dispatch
+def captured_by(dispatch: Callable[..., Any], graphs: Any) -> Iterator[None]:
+    previous = current.dispatch, current.graphs
+    current.dispatch, current.graphs = dispatch, graphs
     try:
         yield
     finally:
-        current.dispatch = previous
+        current.dispatch, current.graphs = previous

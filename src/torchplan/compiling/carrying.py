@@ -4,15 +4,17 @@ A package runs where there is no Python. So a candidate goes in by name if cpp/s
 has it, or as the ATen operators that it is written with. Otherwise stock PyTorch takes its place.
 """
 
+import functools
 import re
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from torchplan.candidate import STOCK, Candidate, original_name
-from torchplan.candidates import is_registered, stock_for
+from torchplan.candidates import OPERATION_OF, is_registered, stock_for, through_front
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.compiling import emitting
 from torchplan.compiling.call import Call
@@ -24,7 +26,7 @@ from torchplan.operation import Bilinear, Joint, Operands, Operation, Options
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival
+from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.router import Router
 
 _POOLS = r"torch|simd\.windows|onednn|aten\.(plain|channels_last)"
@@ -33,7 +35,10 @@ _IN_CPP = {
     r"|nnpack|aten\.(im2col|depthwise)|onednn\.(plain|channels_last|prepacked|post_ops)"
     r"|cudnn\.(plain|channels_last|deterministic|e\d+(\.k\d+=-?\d+)*(\.cl)?)",
     "linear": r"(upcast\.)?(torch|gemm\.(rows|columns))"
+    r"|(int16|bfloat16|int8|weights8|weights4)\.gemm|int8\.vnni"
     r"|gemm\.adaptive|strassen\.linear|aten\.blas|onednn\.(plain|prepacked)|mkl\.prepacked",
+    "rnn": r"torch|onednn|aten\.native|gemm\.cell|cudnn(\.\w+)?",
+    "attention": r"simd\.attention",
     **dict.fromkeys(("max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"), _POOLS),
 }
 _KEPT_BY_INDUCTOR = ("conv", "linear", "attention")  # it writes kernels of its own for the others
@@ -52,10 +57,10 @@ class Fate(NamedTuple):
 
 
 class Carrier:
-    def __init__(self) -> None:
+    def __init__(self, dynamic: bool) -> None:
+        self._dynamic = dynamic
         self.fates: list[Fate] = []
         self._routes: dict[Any, Callable[[Operands, Options], Any] | None] = {}
-        self._may_fuse = True
 
     def settle(
         self, router: Router, operation: Operation[Any], operands: Operands, options: Options
@@ -88,32 +93,32 @@ class Carrier:
         self, router: Router, operation: Operation[Any], operands: Operands, options: Options
     ) -> Callable[[Operands, Options], Any] | None:
         layer, share, site = router.layer, share_of(router, operation), LayerSite(router.layer)
-        if operation.name == "batch_norm" and not layer.absorbs():
-            self._may_fuse = False
         call = emitting.call_for(operation, operands, options, share)
         problem = site.problem(call, operands)
         if problem is None:
             return None
-        candidate = site.candidate(call, problem, Arrival(), operands)
+        candidate = site.candidate(call, problem, Arrival(infers=True), operands)
         if site.flushes(call):
             reason = "a package leaves denormal numbers as they are"
             self.fates.append(Fate(layer.name, str(problem), "flush_denormals", reason))
-        if candidate.name == STOCK and not (isinstance(operation, Bilinear) and call.may_hold):
+        if candidate.name == STOCK and not (isinstance(operation, Bilinear) and call.held):
             return None
-        named = named_for_cpp(call, candidate, problem)
-        inlined = None if named else _inlined(candidate, problem, operation, operands)
+        or_stock = self._dynamic and not layer.terms(problem).pin
+        or_stock = or_stock and not layer.terms(problem).screen(stock_for(problem), problem).reasons
+        named = named_for_cpp(call.but(or_stock=or_stock), candidate, problem)
+        fixes_sizes = self._dynamic and operation.kind != "attention"
+        inlined = (
+            None if named or fixes_sizes else _inlined(candidate, problem, operation, operands)
+        )
         if named or inlined:
             self.fates.append(Fate(layer.name, str(problem), candidate.name))
-            return inlined or (lambda *arguments: self._chain(named, share, *arguments))
+            return inlined or functools.partial(_named, named, share)
         self._leave_out(layer, problem, candidate)
         return None
 
-    def _chain(self, named: Any, share: Share, operands: Operands, options: Options) -> Tensor:
-        """Strides may differ between calls of one signature, so the layout is found again."""
-        now = emitting.call_for(named.operation, operands, options, share)
-        may_fuse = now.may_fuse and self._may_fuse
-        call = named.but(layout=now.layout, may_hold=now.may_hold, may_fuse=may_fuse)
-        return emitting.chain(call, operands, None)
+    def note(self, layer: Layer, step: Step) -> None:
+        """Of a call that is in a program."""
+        self.fates.append(Fate(layer.name, str(step.problem), step.candidate.name))
 
     def _leave_out(self, layer: Layer, problem: Problem, candidate: Candidate[Any]) -> None:
         reason = (
@@ -134,22 +139,47 @@ class Carrier:
         self.fates.append(fate)
 
 
+class Recurrences(TorchFunctionMode):
+    """Makes an operator of each recurrent layer that is left to stock, which Inductor would unroll
+    for one length."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operation, result = OPERATION_OF.get(func), NotImplemented
+        if operation and operation.kind == "rnn" and not private.any_autocast():
+            result = through_front(func, self._dispatch, args, kwargs or {})
+        return func(*args, **kwargs or {}) if result is NotImplemented else result
+
+    def _dispatch(self, operation: Operation[Any], operands: Operands, options: Any) -> Any:
+        if operands[1] is not None or options.dropout:
+            return NotImplemented
+        return emitting.named_joint(Call(operation.name, candidate=STOCK), operands, options)
+
+
+def _named(call: Call, share: Share, operands: Operands, options: Options) -> Any:
+    if isinstance(call.operation, Joint):
+        return emitting.named_joint(call, operands, options)
+    # Strides may differ between calls of one signature, so the layout is found again.
+    now = emitting.call_for(call.operation, operands, options, share)
+    return emitting.chain(call.but(layout=now.layout, held=now.held), operands, None)
+
+
 def _key(router: Router, operation: Operation[Any], operands: Operands, options: Options) -> Any:
     """As text, because a size that depends on the data cannot be compared."""
-    kinds = [(tuple(it.shape), it.dtype) if isinstance(it, Tensor) else it for it in operands]
-    return router, operation, repr((options, kinds))
+    kinds = [(it.shape, it.dtype) if isinstance(it, Tensor) else it for it in operands]
+    return router, operation, repr(private_compiler.hints((options, kinds)))
 
 
 def named_for_cpp(call: Call, candidate: Candidate[Any], problem: Any) -> Call | None:
     """The call with its candidate in it, if C++ has that."""
-    if is_registered(candidate) or candidate.lowers_to or getattr(problem, "indices", False):
+    unusual = any(getattr(problem, it, False) for it in ("indices", "packed", "dropout"))
+    if is_registered(candidate) or unusual:
         return None
     name = original_name(candidate.name)  # a package may meet any processor
     call = call.but(candidate=name, changing=problem.changing_weights)
     plainly_native = type(candidate).prepare is NativeCandidate.prepare
     if isinstance(candidate, NativeCandidate) and plainly_native:
         conv = candidate.convolution(problem, geometry_of(problem), "channels_last")
-        return call.but(kernel=conv.kernel, schedule=conv.schedule)
+        return call.but(schedule=conv.schedule)
     names = _IN_CPP.get(call.op) or _IN_CPP.get(call.operation.kind)
     return call if names and re.fullmatch(names, name) else None
 

@@ -1,21 +1,50 @@
 """Turns a planned call into our operators. The tensors may be real, fake or being traced."""
 
+import functools
+import warnings
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from torchplan.candidates import OPERATIONS, through_front
 from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, constant, encoded_options
 from torchplan.compiling.joints import TENSOR, TRACKED, UPDATED
 from torchplan.compiling.shares import Share
-from torchplan.native import private
+from torchplan.errors import FallbackWarning
+from torchplan.native import private, private_compiler
 from torchplan.native.layout import suggested_layout
 from torchplan.operation import Bilinear, Joint, Operands, Operation, Options
 from torchplan.problem import Layout
 
+FUNCTIONS = [(call, each.name) for each in OPERATIONS.values() for call in each.fronts]
 
-def emit(
+
+@private_compiler.run_while_tracing
+def warn_of_stock(reason: str) -> bool:
+    message = f"Pins do not hold under {reason}: stock PyTorch runs the pinned layers."
+    warnings.warn(message, FallbackWarning, stacklevel=1)
+    return True
+
+
+def planned_call(
+    layer: Tensor, share: int, number: int, training: bool, /, *args: Any, **kwargs: Any
+) -> Any:
+    """A call of FUNCTIONS[number], in the layer that has this handle."""
+    function, result = FUNCTIONS[number][0], NotImplemented
+    transformed = private.in_functorch() or private.in_forward_ad()
+    if not transformed:
+        dispatch = functools.partial(_emit, layer, Share(share), training)
+        result = through_front(function, dispatch, args, kwargs)
+    if result is not NotImplemented:
+        return result
+    if share & Share.PINNED:
+        warn_of_stock("torch.func" if transformed else "unusual arguments")
+    return function(*args, **kwargs)
+
+
+def _emit(
     layer: Tensor,
     share: Share,
     training: bool,
@@ -40,30 +69,42 @@ def emit(
         if isinstance(operation, Bilinear):
             call = call.but(changing=training and tracked[1])
         asked = getattr(options, "indices", False)
-        call = call.but(may_hold=False, may_fuse=False, indices="max" in call.op and not asked)
+        call = call.but(held=False, indices="max" in call.op and not asked)
         results = schemas.forward(first, second, third, layer, call.text())
         return tuple(results) if asked else results[0]
 
 
 def chain(call: Call, operands: Operands, layer: Tensor | None) -> Tensor:
+    """A held call has copies on both sides. Inductor merges them into the calls between two."""
     first, second, third = (*operands, None, None)[:3]
-    return schemas.chain([first], second, third, None, layer, call.text())
+    if not call.held:
+        return schemas.chain([first], second, third, None, layer, call.text())
+    last = torch.channels_last if first.dim() == 4 else torch.channels_last_3d
+    images = [first.contiguous(memory_format=last)]
+    result = schemas.chain(images, second, third, None, layer, call.text())
+    return result.clone(memory_format=torch.contiguous_format)
 
 
 def call_for(operation: Operation[Any], operands: Operands, options: Options, share: Share) -> Call:
-    first, layout = operands[0], _stock_layout(operation, operands, options)
-    rows = operation.name == "linear"
-    ours = (
-        first.device.type == "cpu" and first.dtype is torch.float32 and (rows or first.dim() == 4)
-    )
-    holdable = layout == "contiguous" and (rows or first.dim() in (4, 5))
-    return Call(
-        operation.name,
-        encoded_options(options),
-        layout=layout,
-        may_hold=holdable and bool(share & Share.HOLDS),
-        may_fuse=holdable and ours and bool(share & Share.FUSES),
-    )
+    layout = _stock_layout(operation, operands, options)
+    holdable = layout == "contiguous" and operation.name != "linear" and operands[0].dim() in (4, 5)
+    held = holdable and bool(share & Share.HOLDS)
+    return Call(operation.name, encoded_options(options), layout=layout, held=held)
+
+
+def named_joint(call: Call, operands: Operands, options: Any) -> Any:
+    """For a package. The operator's results are contiguous, and get stock's strides here."""
+    operation, (first, *rest) = call.operation, operands
+    turned = operation.kind == "rnn" and options.batch_first
+    if turned:
+        first, options = first.transpose(0, 1), options._replace(batch_first=False)
+    roles = tuple(TENSOR if isinstance(it, Tensor) else constant(it) for it in operands)
+    text = call.but(options=encoded_options(options), operands=roles, dense=True).text()
+    tensors = [it for it in (first, *rest) if isinstance(it, Tensor)]
+    result, *states = schemas.joint(tensors, None, None, text)
+    if operation.kind == "rnn":
+        return result.transpose(0, 1) if turned else result, *states
+    return torch.empty_like(operation.stock(operands, options)).copy_(result)
 
 
 def autocasts(operands: Operands) -> bool:
@@ -84,7 +125,8 @@ def as_autocast_would(operation: Operation[Any], operands: Operands) -> Operands
 
 def _stock_layout(operation: Operation[Any], operands: Operands, options: Options) -> Layout:
     if isinstance(operation, Bilinear):
-        problem = operation.problem(operands, constant(options))
+        with private_compiler.assuming_nothing(operands[0]):
+            problem = operation.problem(operands, constant(options))
         return problem.layout if problem else "contiguous"
     follows = operation.kind != "pool" or operation.likes_channels_last
     return suggested_layout(operands[0]) if follows else "contiguous"

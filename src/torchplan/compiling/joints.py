@@ -17,6 +17,7 @@ from torchplan.compiling.call import Call, parse
 from torchplan.compiling.directions import as_list
 from torchplan.compiling.sites import Site, site_of
 from torchplan.native import private_compiler
+from torchplan.native.layout import relayout
 from torchplan.operation import Operands
 
 TENSOR, TRACKED, UPDATED = "tensor", "tracked", "updated"
@@ -76,9 +77,13 @@ def _build_strides(site: Site, call: Call, tensors: list[Tensor], text: str) -> 
     return restride, None
 
 
+def _dense(results: list[Tensor]) -> list[Tensor]:
+    return [relayout(it, "contiguous") for it in results]
+
+
 def joint(tensors: list[Tensor], seed: Tensor | None, layer: Any, text: str) -> list[Tensor]:
     site, call = site_of(layer), parse(text)
-    restride = site.runner(text, tensors, _build_strides, tensors, text)
+    restride = _dense if call.dense else site.runner(text, tensors, _build_strides, tensors, text)
     with _running(call, seed, tensors[0].device):
         operands = _operands(call, tensors)
         solver = site.runner(text, tensors, _build, operands)
@@ -88,6 +93,13 @@ def joint(tensors: list[Tensor], seed: Tensor | None, layer: Any, text: str) -> 
 
 def fake_joint(tensors: list[Tensor], seed: Any, layer: Any, text: str) -> list[Tensor]:
     call = parse(text)
+    if call.dense:  # stock would fix the length of a recurrent layer's sequences
+        first, *others = tensors
+        if call.operation.kind == "attention":
+            return [first.new_empty((*first.shape[:-1], others[1].shape[-1]))]
+        states, ways = others[: 1 + (call.op == "lstm")], 1 + call.options["bidirectional"]  # type: ignore[call-overload]
+        shapes = [(*first.shape[:2], ways * states[0].shape[2]), *(it.shape for it in states)]
+        return [*map(first.new_empty, shapes)]
     with torch.no_grad():
         operands = _operands(call, tensors)
         results = as_list(call.operation.stock(operands, call.decoded_options()))

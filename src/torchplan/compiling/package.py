@@ -11,6 +11,7 @@ class Package(NamedTuple):
     carried: tuple[Fate, ...]
     dropped: tuple[Fate, ...]  # stock PyTorch stands in for these
     difference: float | None  # from the model on the example, or None if its results are random
+    takes: str = ""  # the inputs, in words
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -18,11 +19,13 @@ class Package(NamedTuple):
             "carried": [fate._asdict() for fate in self.carried],
             "dropped": [fate._asdict() for fate in self.dropped],
             "difference": self.difference,
+            "takes": self.takes,
         }
 
     def __str__(self) -> str:
         count = len(self.carried)
         lines = [f"Wrote {self.path} with {count} of {count + len(self.dropped)} choices."]
+        lines += [f"It takes {self.takes}."] * bool(self.takes)
         if self.difference is not None:
             lines.append(
                 f"It differs from the model by {self.difference:.0e} of the largest output."

@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from torchplan.compiling import fusing, seal
+from torchplan.compiling import seal
 from torchplan.errors import Error, summarize
 from torchplan.native import private_compiler
 
@@ -31,11 +31,10 @@ def check_tools() -> None:
         )
 
 
-def build(program: Any, path: Path) -> None:
+def build(program: Any, path: Path, metadata: dict[str, str]) -> None:
     # Without an architecture, the code would need every feature of this very processor.
     portable = {"cpp.march": "x86-64"} if platform.machine() == "x86_64" else {}
-    options = private_compiler.inductor_options({"pattern_matcher": True, **portable})
-    fusing.install()
+    options = private_compiler.inductor_options({"aot_inductor.metadata": metadata, **portable})
     try:
         compile_package = private_compiler.package_compiler()
         compile_package(program, package_path=str(path), inductor_configs=dict(options))

@@ -1,7 +1,7 @@
 """The operators under torch.ops.torchplan. What stands behind each is imported at its first use.
 
 `call` is a Call as JSON. `layer` is the handle of the layer whose plan picks the candidate, or None
-if the call names one. cpp/src/operators.cpp defines `chain` and `admit` in the same words.
+if the call names one. cpp/src/operators.cpp defines those of packages in the same words.
 """
 
 import functools
@@ -23,12 +23,13 @@ def _lazy(module: str, name: str) -> Callable[..., Any]:
 
 
 def _define(schema: str, module: str, differentiable: bool, any_strides: bool = True) -> Any:
-    name = schema.partition("(")[0]
+    overload = schema.partition("(")[0]
+    name, (packet, _, variant) = overload.replace(".", "_"), overload.partition(".")
     strides = torch.Tag.flexible_layout if any_strides else torch.Tag.needs_exact_strides
     # A CUDA graph would replay a launch without the check that its packed weights are fresh.
     _library.define(schema, tags=(torch.Tag.pt2_compliant_tag, torch.Tag.cudagraph_unsafe, strides))
-    _library.impl(name, _lazy(module, name), "CompositeExplicitAutograd")
-    operator = getattr(torch.ops.torchplan, name).default
+    _library.impl(overload, _lazy(module, name), "CompositeExplicitAutograd")
+    operator = getattr(getattr(torch.ops.torchplan, packet), variant or "default")
     torch.library.register_fake(operator, _lazy(module, f"fake_{name}"), lib=_library)
     if differentiable:
         backward, save = _lazy(module, f"differentiate_{name}"), _lazy(module, f"save_{name}")
@@ -67,3 +68,12 @@ chain = _define(
     differentiable=False,
 )
 admit = _define("admit(Tensor input, str terms) -> Tensor", "admission", differentiable=False)
+admit_all = _define(
+    "admit.all(Tensor[] inputs, str terms) -> Tensor[]", "admission", differentiable=False
+)
+program = _define(
+    "program(Tensor[] inputs, SymInt[] numbers, SymInt[] results, Tensor bundle) -> Tensor[]",
+    "programs",
+    differentiable=False,
+    any_strides=False,
+)

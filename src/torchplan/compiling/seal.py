@@ -15,6 +15,7 @@ from typing import IO, Any
 from torchplan.errors import PlanError
 
 _MARK = b"torchplan-seal "
+_FORMAT = 2  # of the package. Release 0.1 wrote none
 _LONGEST = 4096
 _BLOCK = 1 << 20
 
@@ -40,7 +41,9 @@ def add(path: Path, needs: Iterable[str]) -> None:
     """`path` is a zip file with no comment."""
 
     def seal(checksum: int) -> bytes:
-        facts = json.dumps({"machine": platform.machine(), "needs": sorted(needs)})
+        facts = json.dumps(
+            {"format": _FORMAT, "machine": platform.machine(), "needs": sorted(needs)}
+        )
         return _MARK + f'{{"crc32": {checksum:10}, {facts[1:]}'.encode()
 
     with path.open("r+b") as file:
@@ -49,14 +52,14 @@ def add(path: Path, needs: Iterable[str]) -> None:
         file.write(seal(_checksum(file, size)))
 
 
-def check(package: Any) -> None:
-    """Takes a path or an open file. One that has no seal is left to torch's loader."""
+def check(package: Any, sealed: bool = False) -> None:
+    """Takes a path or an open file. Unless it must be `sealed`, one with none is left to torch."""
     if isinstance(package, str | os.PathLike) and Path(package).is_file():
         with Path(package).open("rb") as file:
-            fault, name = _fault_in(file), f" {os.fspath(package)!r}"
+            fault, name = _fault_in(file, sealed), f" {os.fspath(package)!r}"
     elif hasattr(package, "seekable") and package.seekable():
         position = package.tell()
-        fault, name = _fault_in(package), ""
+        fault, name = _fault_in(package, sealed), ""
         package.seek(position)
     else:
         return
@@ -64,16 +67,18 @@ def check(package: Any) -> None:
         raise PlanError(f"Cannot load the package{name}: {fault}.")
 
 
-def _fault_in(file: IO[bytes]) -> str:
+def _fault_in(file: IO[bytes], sealed: bool) -> str:
     start = file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST, 0))
     before, mark, text = file.read().rpartition(_MARK)
     if not mark:
-        return ""
+        return "it is cut short, or torchplan.export did not write it" * sealed
     damaged = "it is damaged. Copy or export it again"
     try:
         seal = json.loads(text)
+        if seal.get("format", 1) > _FORMAT:
+            return "it is from a later torchplan. Upgrade, or export it again"
         checksum, machine, needs = seal["crc32"], str(seal["machine"]), set(map(str, seal["needs"]))
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError):
         return damaged
     if checksum != _checksum(file, start + len(before)):
         return damaged

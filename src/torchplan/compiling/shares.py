@@ -17,7 +17,6 @@ class Share(enum.IntFlag):
     TRAINING = enum.auto()
     PINNED = enum.auto()
     HOLDS = enum.auto()
-    FUSES = enum.auto()
 
 
 def share_of(router: Router, operation: Operation[Any]) -> Share:
@@ -38,9 +37,7 @@ def share_of(router: Router, operation: Operation[Any]) -> Share:
 
     terms = Terms.about(layer.plan, layer.settings, operation.name, "forward")
     fuses = router.role.fusing and terms.allows_fusion()
-    if yielding and router.role.fusing and not layer.absorbs():
-        share |= Share.INFERENCE  # as an operator of its own, it stays out of every chain
     holds = terms.pin == FUSED or any(it.hold or (fuses and it.fuse) for _, it in choices)
     if holds and terms.pin != STOCK:
         share |= Share.HOLDS | (Share.INFERENCE if isinstance(operation, Bilinear) else Share.NONE)
-    return share | Share.FUSES if share and fuses and isinstance(operation, Bilinear) else share
+    return share

@@ -19,13 +19,14 @@ from torchplan.native import private
 from torchplan.native.denormals import flushing
 from torchplan.native.layout import is_dense, layouts_differ
 from torchplan.operation import Bilinear, Operands
+from torchplan.planning.bench import Bench, aside
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
 from torchplan.planning.terms import Terms, name_layer
 from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
 from torchplan.runtime.packed import PackedWeights
-from torchplan.timing import Conditions
+from torchplan.timing import Conditions, Trial
 
 _MOST_RUNNERS = 1024  # in one site
 _traits = operator.attrgetter("shape", "dtype", "device")
@@ -43,6 +44,7 @@ class Site:
 
     def __init__(self) -> None:
         self.runners: dict[Any, tuple[Callable[..., Any], Candidate[Any] | None]] = {}
+        self._checked: set[Any] = set()
 
     def runner(self, text: str, tensors: Any, build: Any, *arguments: Any) -> Callable[..., Any]:
         """What `build(site, call, *arguments)` made of the first call with this signature."""
@@ -76,7 +78,9 @@ class Site:
         )
         return msgspec.structs.replace(problem, layout=call.layout, changing_weights=changing)
 
-    def solve(self, call: Call, problem: Problem, operands: Operands) -> Solution:
+    def solve(
+        self, call: Call, problem: Problem, operands: Operands, infers: bool = False
+    ) -> Solution:
         first = operands[0]
         held_input = (
             problem.direction == "forward"
@@ -85,7 +89,8 @@ class Site:
             and layouts_differ(first.shape)
             and is_dense(first, "channels_last")
         )
-        candidate = self.candidate(call, problem, Arrival(held_input, call.held), operands)
+        arrival = Arrival(held_input, call.held, infers=infers)
+        candidate = self.candidate(call, problem, arrival, operands)
         conditions = Conditions(held_input=held_input, hold_output=call.held)
         kernel = prepare(candidate, problem, conditions)
         packer: Packer = pack_anew
@@ -110,15 +115,27 @@ class Site:
     ) -> Candidate[Any]:
         reasons: list[str] = []
         for candidate in candidates_for(problem, call.candidate):
-            trial = Terms(narrow=frozenset([candidate.name])).screen(candidate, problem)
+            terms = Terms(narrow=frozenset([candidate.name]))
+            trial = terms.screen(candidate, problem)
+            if trial.status == "ok" and candidate.native:
+                self._check(candidate, trial, Bench(problem, Conditions(), operands, terms))
             if trial.status == "ok":
                 return candidate
             reasons += trial.reasons
+        if call.or_stock:
+            return stock_for(problem)
         cause = "; ".join(dict.fromkeys(reasons)) or "there is no such candidate"
         raise RuleError(
             f"{call.candidate!r} cannot run {problem}: {cause}. If a package names it, tune and "
             "export again on a machine like this one."
         )
+
+    def _check(self, candidate: Candidate[Any], trial: Trial, bench: Bench) -> None:
+        """Once for each kind of layer: this may be another processor than the one that tuned."""
+        if (kind := (candidate, bench.problem.sizeless())) not in self._checked:
+            with aside():
+                bench.check(candidate, trial)
+            self._checked.update([kind] * (trial.status == "ok"))
 
     def packer(self, groups: int) -> Packer:
         def packed(kernel: Kernel, weight: Tensor) -> Tensor:
@@ -138,6 +155,7 @@ class LayerSite(Site):
     def __init__(self, layer: Layer) -> None:
         super().__init__()
         self.layer = layer
+        self.fits: Any = None  # its stamp's
 
     def pin_on(self, call: Call) -> str:
         pinned = self.layer.pinned_away(call.operation)
@@ -191,7 +209,7 @@ def handle_of(site: Site) -> Tensor:
     return handle
 
 
-def site_of(handle: Tensor | None) -> Site:
+def site_of(handle: Tensor | None) -> Any:
     if handle is None:
         return _BY_NAME
     site = handle.__dict__.get("site") or _sites.get(int(handle))  # a graph may have made a copy

@@ -6,17 +6,18 @@ from typing import Any, NamedTuple
 
 from torchplan.graph import layout, memory, ops
 from torchplan.graph.layout import View
-from torchplan.graph.program import Constant, Program, Work
+from torchplan.graph.program import ARENA, ARGUMENT, CONSTANT, Constant, Layout, Program, Work
 from torchplan.graph.sizes import Dims, Sizes
 from torchplan.graph.strided import Strided
+from torchplan.graph.words import text_of
 from torchplan.native import extension
 
-_ARENA, _ARGUMENT, _CONSTANT = range(3)  # csrc/executor/program.h's Place
 SLACK = 64  # csrc/core.h's kPointwiseSlack
 
 
 class _Instruction(NamedTuple):
-    core: Any
+    name: str
+    fields: tuple[Any, ...]  # in the order of csrc/executor/read.cpp
     buffers: list[int]
     work: list[Work]
     reads: int | None = None  # the buffer of a convolution's input, if it could be made in bands
@@ -24,20 +25,9 @@ class _Instruction(NamedTuple):
     shares: Any = None  # equal for products that could run together
 
 
-class _Constructors:
-    """Those of the executor's instructions, which here take a Size for any number that can vary."""
-
-    def __init__(self, sizes: Sizes) -> None:
-        self._sizes = sizes
-
-    def __getattr__(self, name: str) -> Any:
-        make = getattr(extension.core.op, name)
-        return lambda *arguments: make(*self._sizes.encoded(arguments))
-
-
 class Builder:
     def __init__(self, sizes: Sizes) -> None:
-        self.sizes, self.op = sizes, _Constructors(sizes)
+        self.sizes = sizes
         self._places: list[tuple[int, int]] = []
         self._temporaries: dict[int, View] = {}  # the arena's buffers
         self._constants: list[Constant] = []
@@ -49,14 +39,14 @@ class Builder:
         return View(len(self._places) - 1, meta)
 
     def argument(self, position: int, meta: Strided) -> View:
-        return self._view(_ARGUMENT, position, meta)
+        return self._view(ARGUMENT, position, meta)
 
     def constant(self, make: Constant, shape: Dims = (1,)) -> View:
         self._constants.append(make)
-        return self._view(_CONSTANT, len(self._constants) - 1, Strided.dense(shape))
+        return self._view(CONSTANT, len(self._constants) - 1, Strided.dense(shape))
 
     def temporary(self, meta: Strided) -> View:
-        view = self._view(_ARENA, 0, meta)
+        view = self._view(ARENA, 0, meta)
         self._temporaries[view.buffer] = view
         return view
 
@@ -71,24 +61,24 @@ class Builder:
     def operand(self, view: View | None, axis: int | None = None) -> Any:
         """For the next instruction. With an `axis`, it is pixels with those channels."""
         if view is None:
-            return self.op.Operand()
+            return -1, 0, 0
         self._touched.append(view.buffer)
         stride = 0 if axis is None else view.pixel_stride(axis) or 0
-        return self.op.Operand(view.buffer, view.meta.offset, stride)
+        return view.buffer, view.meta.offset, stride
 
     def heads(self, view: View | None) -> Any:
         """The same for [batch][head][position][feature]."""
-        return self.op.Heads(self.operand(view), *(view.meta.strides[:3] if view else (0, 0, 0)))
+        return self.operand(view), view.meta.strides[:3] if view else (0, 0, 0)
 
-    def emit(self, core: Any, *work: Work, **links: Any) -> None:
-        self._instructions.append(_Instruction(core, self._touched, [*work], **links))
+    def emit(self, name: str, fields: tuple[Any, ...], *work: Work, **links: Any) -> None:
+        self._instructions.append(_Instruction(name, fields, self._touched, [*work], **links))
         self._touched = []
 
     def elementwise(self, kind: int, output: View, work: Work, *inputs: View) -> None:
         left, right = inputs[0], inputs[-1]
         loops = layout.loops(output.meta, left.meta, right.meta)
         operands = map(self.operand, (left, None if kind == ops.COPY else right, output))
-        self.emit(self.op.Elementwise(kind, loops, *operands), work)
+        self.emit("elementwise", (kind, loops, *operands), work)
 
     def finish(self, threads: int, in_bands: bool) -> Program:
         code = _together(self._banded(threads) if in_bands else self._instructions)
@@ -97,9 +87,10 @@ class Builder:
         places = [
             (place, offsets.get(buffer, at)) for buffer, (place, at) in enumerate(self._places)
         ]
-        places, arena = self.sizes.encoded((places, floats + SLACK))
-        core = extension.core.Program(extension.kernels, places, [it.core for it in code])
-        return Program(core, threads, arena, self._constants, [it.work for it in code])
+        words = text_of([(it.name, it.fields) for it in code])
+        buffers = [(place, text_of(at)) for place, at in places]
+        layout = Layout(text_of(floats + SLACK), buffers)
+        return Program(layout, words, threads, self._constants, [it.work for it in code])
 
     def _banded(self, threads: int) -> list[_Instruction]:
         """Joins convolutions in a row, if the kernels gain by it and nothing else reads between."""
@@ -110,13 +101,14 @@ class Builder:
                 runs[-1].append(it)
             else:
                 runs.append([it])
-        code, sizes = list[_Instruction](), self.sizes.values()
+        code = list[_Instruction]()
         for run in runs:
+            counts = [0]
+            if run[1:]:
+                words = extension.core.Words(text_of([it.fields for it in run]))
+                counts = words.banded_lengths(extension.kernels, self.sizes.values(), threads)
             while run:
-                cores = [it.core for it in run]
-                count = run[1:] and extension.core.banded_length(
-                    extension.kernels, cores, sizes, threads
-                )
+                count = counts[-len(run)]
                 stages, run = run[: count or 1], run[count or 1 :]
                 code.append(_joined(stages) if count else stages[0])
         return code
@@ -128,9 +120,9 @@ def _together(code: list[_Instruction]) -> list[_Instruction]:
     for shared, group in itertools.groupby(code, lambda it: it.shares):
         stages = list(group)
         if shared and stages[1:]:
-            core = extension.core.op.Products([it.core for it in stages], False)
+            fields = ([it.fields for it in stages], False)
             buffers = [buffer for it in stages for buffer in it.buffers]
-            stages = [_Instruction(core, buffers, [it.work[0] for it in stages])]
+            stages = [_Instruction("products", fields, buffers, [it.work[0] for it in stages])]
         joined += stages
     return joined
 
@@ -138,5 +130,5 @@ def _together(code: list[_Instruction]) -> list[_Instruction]:
 def _joined(stages: list[_Instruction]) -> _Instruction:
     between = {it.writes for it in stages[:-1]}
     buffers = [buffer for it in stages for buffer in it.buffers if buffer not in between]
-    core = extension.core.op.Banded([it.core for it in stages])
-    return _Instruction(core, buffers, [it.work[0] for it in stages])
+    fields = ([it.fields for it in stages],)
+    return _Instruction("banded", fields, buffers, [it.work[0] for it in stages])

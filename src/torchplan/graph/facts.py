@@ -14,6 +14,7 @@ class Facts(NamedTuple):
     shape: Shape | None = None  # of a tensor. A tuple of tensors has ()
     number: Any = None  # the value of a size, or of arithmetic on sizes
     sizes: Any = None  # `shape` or `number` in any call: an int, or Python on the graph's symbols
+    order: Shape = ()  # of a tensor's axes in memory, the outermost first
     boolean: bool = False  # a tensor of bool on the CPU
     indices: bool = False  # one of int64
     ordinary: bool = False  # float32 on the CPU, with no gradient

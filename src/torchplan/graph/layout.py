@@ -47,9 +47,8 @@ def in_pixels(shape: Dims, axis: int) -> Strided:
     return Strided.dense((*outer, pitch)).narrow(-1, 0, channels).movedim(-1, axis)
 
 
-def loops(output: Strided, *inputs: Strided) -> list[list[Dim]]:
-    """csrc/core.h's Elementwise: the sizes, then the strides of each input and of the output."""
+def loops(output: Strided, *inputs: Strided) -> list[Dims]:
+    """For each axis of csrc/core.h's Elementwise: its size, each input's stride, the output's."""
     strides = [each.expand(output.shape).strides for each in (*inputs, output)]
     axes = sorted(zip(output.shape, *strides, strict=True), key=lambda axis: -now(axis[-1]))
-    axes = merged(axes) or [(1,) * (len(strides) + 1)]
-    return [list(column) for column in zip(*axes, strict=True)]
+    return merged(axes) or [(1,) * (len(strides) + 1)]

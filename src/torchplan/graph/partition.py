@@ -20,6 +20,7 @@ from torchplan.graph.ops import Op, Value
 MUTATES = "mutates"  # it writes to memory that others can see
 WHY = "why"  # it is a torch call, for this reason
 BETWEEN_SEGMENTS = "between"  # for each of a segment's results, whether only segments read it
+ORDER = "order"  # the result is dense with its axes in this order, and not as stock's
 
 # Calls that depend on nothing but their arguments, and change nothing.
 PURE = readers.spellings("""

@@ -10,9 +10,11 @@ from torch.fx.node import map_arg
 
 from torchplan.graph import composites
 from torchplan.graph.facts import facts_of, sources_of
-from torchplan.graph.sizes import decoded
+from torchplan.graph.words import text_of
 from torchplan.native import extension, memory, private
 from torchplan.problem import Shape
+
+ARENA, ARGUMENT, CONSTANT = range(3)  # csrc/executor/program.h's Place
 
 
 class Work(NamedTuple):
@@ -103,28 +105,47 @@ class Sized(NamedTuple):
     workspace: int
 
 
+class Layout(NamedTuple):
+    """The floats of the arena, and each buffer's place and where it is there, as words."""
+
+    arena: str
+    buffers: list[tuple[int, str]]
+
+
 class Program:
     def __init__(
         self,
-        core: Any,
+        layout: Layout,
+        instructions: str,
         threads: int,
-        arena: int,
         constants: list[Constant],
         work: list[list[Work]],
     ) -> None:
-        """`arena` is in floats. `work` is for each instruction."""
-        self._core, self._threads, self._constants, self.work = core, threads, constants, work
-        self._arena = arena
+        """`work` is for each instruction."""
+        self._layout, self._instructions = layout, instructions
+        self._threads, self._constants, self.work = threads, constants, work
+        self._words = extension.core.Words(self.text(range(len(constants))))
+
+    def text(self, numbers: Sequence[int]) -> str:
+        """With these numbers for its constants."""
+        arena, buffers = self._layout
+        places = [(it, numbers[int(at)] if it == CONSTANT else at) for it, at in buffers]
+        return text_of((arena, places, self._instructions))
 
     def at(self, sizes: list[int]) -> Sized:
-        core, (arena,) = self._core.with_sizes(sizes), decoded([self._arena], sizes)
-        return Sized(core, arena, core.workspace_size(self._threads))
+        core = self._words.program(extension.kernels, sizes)
+        return Sized(core, core.arena, core.workspace_size(self._threads))
+
+    def constants(self, weights: Weights) -> list[Tensor]:
+        with private.unobserved(), torch.no_grad():
+            return [make(weights) for make in self._constants]
 
     def bind(self, tensors: dict[Node, Tensor]) -> Binding:
-        with private.unobserved(), torch.no_grad():
+        with private.unobserved():
             weights = Weights(tensors)
-            made = [make(weights) for make in self._constants]
-        addresses = extension.core.Constants([each.data_ptr() for each in made])
+        made = self.constants(weights)
+        extents = [*map(memory.extent, made)]
+        addresses = extension.core.Constants(*([it[at] for it in extents] for at in (0, 1)))
         return Binding([*tensors.values()], weights.guard, addresses, made + weights.kept)
 
     def run(

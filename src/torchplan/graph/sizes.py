@@ -14,7 +14,7 @@ Dim = Any  # an int or a Size
 Dims = tuple[Dim, ...]
 Evaluate = Callable[[Sequence[Any]], list[int] | None]
 
-_FIRST_CODE = -(1 << 62)  # csrc/executor/program.h's kFirstSize
+_FIRST_CODE = -(1 << 62)
 _APART = 192  # a multiple of the usual strides, so that sizes that are rounded by those stay equal
 
 
@@ -77,6 +77,8 @@ class Size:
     def __index__(self) -> int:
         """Code that needs a plain number gets one, and the program is then for that alone."""
         self.sizes.require(f"{self} == {self.now}")
+        if self.now > 1:
+            self.sizes.fixed_by.add(self.sizes.user)
         return self.now
 
     def __repr__(self) -> str:
@@ -121,8 +123,10 @@ class Sizes:
     def __init__(self) -> None:
         self._scopes: list[dict[str, Any]] = [{"math": math}, {"math": math}]
         self._known: dict[str, Size] = {}
-        self._lines: list[str] = []
-        self._conditions: dict[str, None] = {}
+        self.definitions: dict[str, str] = {}
+        self.conditions: dict[str, None] = {}
+        self.user: Any = None  # the node that they are now being used for
+        self.fixed_by: set[Any] = set()  # those that needed a plain number
         self._encoded: dict[str, int] = {}  # positions, by name
         self._shifts: dict[int, int] = {}
         self._compiled = False
@@ -144,22 +148,26 @@ class Sizes:
         return self._known[expression]
 
     def _define(self, name: str, source: str, *values: int) -> Size:
-        self._lines.append(f"{name} = {source}")
+        self.definitions[name] = source
         for scope, value in zip(self._scopes, values, strict=True):
             scope[name] = value
         return Size(self, name, *values)
 
     def require(self, condition: str) -> None:
         assert not self._compiled, "a condition came too late"
-        self._conditions[condition] = None
+        self.conditions[condition] = None
+
+    def position(self, size: Size) -> int:
+        """Among the numbers that a call's program is given."""
+        return self._encoded.setdefault(str(size), len(self._encoded))
 
     def encoded(self, value: Any) -> Any:
-        """With a code in the place of each size, which `decoded` and the executor understand."""
+        """With a code in the place of each size, which `decoded` understands."""
+        return _mapped(lambda size: _FIRST_CODE + self.position(size), value)
 
-        def code(size: Size) -> int:
-            return _FIRST_CODE + self._encoded.setdefault(str(size), len(self._encoded))
-
-        return _mapped(code, value)
+    def names(self) -> list[str]:
+        """Of the encoded sizes."""
+        return [*self._encoded]
 
     def values(self) -> list[int]:
         """Of the encoded sizes, now."""
@@ -168,9 +176,9 @@ class Sizes:
     def compiled(self) -> Evaluate:
         """A function of `given`: the encoded sizes, or None if a condition fails."""
         self._compiled = True
-        test = " and ".join(f"({it})" for it in self._conditions) or "True"
+        test = " and ".join(f"({it})" for it in self.conditions) or "True"
         last = f"return [{', '.join(self._encoded)}] if {test} else None"
-        body = "\n ".join([*self._lines, last])
+        body = "\n ".join([*(f"{name} = {it}" for name, it in self.definitions.items()), last])
         scope: dict[str, Any] = {"math": math}
         exec(f"def evaluate(given):\n {body}", scope)
         return scope.pop("evaluate")

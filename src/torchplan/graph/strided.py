@@ -28,6 +28,12 @@ class Strided:
     def dense(cls, shape: Dims) -> "Strided":
         return cls(shape, [math.prod(shape[:at:-1]) for at in range(len(shape))])
 
+    @classmethod
+    def ordered(cls, shape: Dims, order: Sequence[int]) -> "Strided":
+        """Dense, with these axes from the outermost to the innermost."""
+        strides = cls.dense([shape[at] for at in order]).strides  # type: ignore[arg-type]
+        return cls(shape, [strides[order.index(at)] for at in range(len(shape))])
+
     def axes(self) -> list[Axis]:
         return [*map(Axis, self.shape, self.strides)]
 
@@ -125,6 +131,10 @@ class Strided:
             strides.insert(0, taken * runs[-1].stride)
             taken *= size
         return None if runs[1:] else Strided(shape, strides, self.offset)
+
+
+def order_of(strides: Sequence[int]) -> tuple[int, ...]:
+    return tuple(sorted(range(len(strides)), key=lambda at: -strides[at]))
 
 
 def _stretches(size: Dim, to: Dim) -> bool:

@@ -12,8 +12,6 @@ from torchplan.native.memory import in_huge_pages, scratch
 from torchplan.native.pointwise import Part, Step, new_step
 from torchplan.problem import Layout, Shape
 
-QUANTIZED = ("int16", "int16_vnni", "int8", "int8_vnni", "weights8", "weights4", "bfloat16")
-
 
 class Geometry(NamedTuple):
     """csrc/core.h's ConvShape."""
@@ -51,6 +49,29 @@ class Filters(enum.Flag):
     AS_THEY_ARE = 0
     EXCHANGED = enum.auto()  # its first two axes
     REVERSED = enum.auto()  # its last two
+
+
+class Recipe(NamedTuple):
+    """How a candidate runs a geometry, by csrc/executor/catalog.h."""
+
+    kernel: str
+    geometry: Geometry
+    blocking: Blocking
+    filters: Filters
+    refusals: list[str]
+
+    @classmethod
+    def of(cls, candidate: str, geometry: Geometry, scatters: bool, rank: int) -> "Recipe":
+        """A linear layer's rank is 0."""
+        found = extension.kernels.recipe(candidate, geometry, scatters, rank)
+        kernel, padding, blocking, exchanged, mirrored, refusals = found
+        filters = Filters(exchanged * Filters.EXCHANGED.value + mirrored * Filters.REVERSED.value)
+        return cls(
+            kernel, geometry._replace(padding=padding), Blocking(blocking), filters, refusals
+        )
+
+    def bind(self, layout: Layout, linear: bool = False) -> "NativeConv":
+        return NativeConv(*self[:3], layout, self.filters, linear=linear)
 
 
 def readable(image: Tensor, takes_nchw: bool) -> tuple[Tensor, bool]:
@@ -91,9 +112,8 @@ class NativeConv:
             schedule,
             filters,
         )
-        winograd = kernel.startswith("winograd")
-        self._layout, self.reads_nchw = layout, winograd and not kernel.endswith("stem")
-        self.writes_nhwc = layout == "channels_last" or not (winograd or kernel == "direct")
+        self._layout, self.reads_nchw = layout, self.core.reads_nchw
+        self.writes_nhwc = layout == "channels_last" or not self.core.writes_nchw
         self._shape = (geometry.batch, geometry.out_channels, *geometry.output)
         self._strides = strides_of(self._shape, "channels_last" if self.writes_nhwc else layout)
         self._converts = self.writes_nhwc and layout != "channels_last"
@@ -102,10 +122,8 @@ class NativeConv:
         phases = geometry.stride if kernel == "transposed" else ""
         form = kernel.removeprefix("strassen_")  # both products read the same panels
         self.packing = f"{form}/{self.kernels.isa}/{geometry.groups}/{filters.value}{phases}"
-        pointwise = {*geometry.filter, *geometry.stride} == {1} and set(geometry.padding) == {0}
         self.joins = linear  # with others of this kernel on the same input, in one pass
-        self.gathers = self.reads_nchw or (kernel in QUANTIZED and not linear)
-        self.gathers |= pointwise and kernel in ("direct", "strassen")
+        self.gathers = self.core.gathers and not linear
 
     def workspace_bytes(self) -> int:
         return 4 * self.core.workspace_size(get_num_threads())
@@ -127,6 +145,12 @@ class NativeConv:
             address += 4 * ((weight.shape[2] - 1) * rows + (weight.shape[3] - 1) * columns)
             rows, columns = -rows, -columns
         return address, (outs, ins, rows, columns)
+
+    def plain_filters(self, weight: Tensor) -> Tensor:
+        """What a package holds in place of the packed ones."""
+        filters = weight.float().reshape(*weight.shape[:2], *self.geometry.filter)
+        filters = filters.transpose(0, 1) if Filters.EXCHANGED in self.filters else filters
+        return (filters.flip(2, 3) if Filters.REVERSED in self.filters else filters).contiguous()
 
     def pack(self, weight: Tensor) -> Tensor:
         weight = weight.resolve_neg()

@@ -58,6 +58,19 @@ def relayout(tensor: Tensor, layout: Layout) -> Tensor:
     return result
 
 
+def with_strides(tensor: Tensor, strides: Shape) -> Tensor:
+    """The same for any dense strides."""
+    tensor, shape = tensor.resolve_neg(), tuple(tensor.shape)
+    if tensor.stride() == strides:
+        return tensor
+    if all(n == 1 or a == b for n, a, b in zip(shape, tensor.stride(), strides, strict=True)):
+        return tensor.as_strided(shape, strides).detach()
+    for layout in ("contiguous", "channels_last")[: 1 + (len(shape) > 2)]:
+        if strides == strides_of(shape, layout):  # type: ignore[arg-type]
+            return relayout(tensor, layout)  # type: ignore[arg-type]
+    return tensor.new_empty_strided(shape, strides).copy_(tensor)
+
+
 def relayouter(shape: Shape, layout: Layout) -> Callable[[Tensor], Tensor]:
     """`relayout` for tensors of one shape, at less cost where there is nothing to do."""
     strides = strides_of(shape, layout)

@@ -7,12 +7,13 @@ import contextlib
 import functools
 import importlib
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from torchplan.errors import UsageError
 from torchplan.native import private
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -52,23 +53,65 @@ def without_fast_paths(function: Callable[..., Any], *arguments: Any) -> Any:
         flags._is_fastpath_enabled = before
 
 
-def on_inductor_graphs(operator: Any, rewrite: Callable[[torch.fx.Graph], None]) -> bool:
-    """Has Inductor hand over each functional, decomposed graph that calls the operator.
+def wrap_backend(around: Callable[[Any, Any], Any]) -> bool:
+    """Has the graph that Dynamo is tracing now go to `around(backend, Dynamo's state for it)`.
 
-    Its config has one slot for such a pass, which is the user's. Without this, nothing is fused.
+    Without this, torch.compile gets one operator for each layer, and nothing is fused.
     """
-    register = _find("_inductor.pattern_matcher", "register_graph_pattern")
-    any_call = _find("_inductor.pattern_matcher", "CallFunctionVarArgs")
-    passes = _find("_inductor.fx_passes.post_grad", "pass_patterns")
-    if not (register and any_call and passes):
+    tracer = _find("_dynamo.symbolic_convert", "InstructionTranslator.current_tx")
+    output = getattr(tracer and tracer(), "output", None)
+    if not hasattr(output, "compiler_fn"):
         return False
-    register(any_call(operator), pass_dict=passes[0])(lambda match, *_, **__: rewrite(match.graph))
+    if not hasattr(output.compiler_fn, "wrapped_by_torchplan"):
+        output.compiler_fn = around(output.compiler_fn, output)
+        output.compiler_fn.wrapped_by_torchplan = True
     return True
 
 
-def is_erased(node: torch.fx.Node) -> bool:
-    """If that cannot be told, the node is left for Inductor to remove."""
-    return getattr(node, "_erased", True)
+def guard_on(output: Any, placeholder: torch.fx.Node, *attributes: str) -> None:
+    """Adds a guard on a constant, reached from the object of which a graph's input is a part."""
+    from torch._dynamo import guards, source
+
+    path = placeholder.meta["grapharg"].source.base
+    for name in attributes:
+        path = source.AttrSource(path, name)
+    output.guards.add(path.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
+
+
+def assuming_nothing(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
+    """Inside it, what is asked about a traced tensor's sizes binds no later call.
+
+    Without this, graphs are made again more often, and packages refuse more sizes.
+    """
+    sizes = next((it.node.shape_env for it in tensor.shape if isinstance(it, torch.SymInt)), None)
+    return sizes.suppress_guards() if sizes else contextlib.nullcontext()
+
+
+def size_guards(shape_env: Any, fakes: Sequence[Any], sources: Sequence[Any]) -> list[str]:
+    """All that a tracer has assumed about these tensors' sizes and strides, as Python on `L`."""
+    return shape_env.produce_guards(fakes, sources, ignore_static=False)
+
+
+def input_guards(fakes: Sequence[Any]) -> list[str]:
+    """The same, where they are L['t0'], L['t1'] and so on."""
+    from torch._dynamo.source import LocalSource
+
+    sources = [LocalSource(f"t{at}") for at in range(len(fakes))]
+    return size_guards(fakes[0].fake_mode.shape_env, fakes, sources)
+
+
+def holds(guard: Any, **values: Any) -> bool:
+    from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+
+    return bool(eval(guard, dict(SYMPY_INTERP), values))
+
+
+def hints(value: Any) -> Any:
+    """With each symbol's value in the call that is being traced, where that is known."""
+    if isinstance(value, tuple | list):
+        return tuple(map(hints, value))
+    known = isinstance(value, torch.SymInt) and value.node.hint is not None
+    return value.node.hint if known else value
 
 
 @contextlib.contextmanager
@@ -121,6 +164,31 @@ def package_compiler() -> Any:
 
 def package_loader() -> Any:
     return _find("_inductor", "aoti_load_package")
+
+
+def quick_package_loader() -> Any:
+    """The class behind that, which needs none of the compiler's imports. Or None."""
+    return private.find("_C._aoti.AOTIModelPackageLoader")
+
+
+def as_package(loader: Any) -> Callable[..., Any]:
+    """Takes the model's arguments, and gives its results in their containers."""
+    from torch.utils import _pytree as pytree
+
+    inputs, outputs = map(pytree.treespec_loads, loader.get_call_spec())
+    keywords = inputs.child(1).context
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if kwargs.keys() != {*keywords} or len(args) != inputs.child(0).num_children:
+            raise UsageError(
+                f"The package takes {inputs.child(0).num_children} positional arguments and the "
+                f"keywords {keywords}, as its example had. It got {len(args)} and {[*kwargs]}."
+            )
+        leaves = pytree.tree_leaves((args, [kwargs[it] for it in keywords]))
+        results = loader.boxed_run([it for it in leaves if isinstance(it, Tensor)])
+        return pytree.tree_unflatten(results, outputs)
+
+    return run
 
 
 def check_packages_with(package_module: Any, check: Callable[[Any], None]) -> None:

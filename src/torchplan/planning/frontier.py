@@ -29,6 +29,8 @@ _FULL = Option("", 0.0, 0.0)
 _LEAST_VARIANCE = 1e-30
 _FEWEST, _DEVIATIONS = 3, 3
 _UNTOUCHED = 100  # an error so many times below the largest has met no narrow layer
+_SHIFT = 6  # deviations. It is twice the above, since a few examples give a poor estimate of one
+_FAR = 1.25  # from zero, in halves of the range. Probabilities and what a ReLU gives are at 1
 _RAREST = 5  # times the largest. Errors that suggest more are of several kinds of input
 
 
@@ -71,6 +73,26 @@ def rare(errors: Sequence[float]) -> float:
     middle, upper = statistics.median(logs), logs[-(len(logs) // 2) :]
     spread = statistics.fmean((it - middle) ** 2 for it in upper) ** 0.5  # small ones tell nothing
     return min(math.exp(min(middle + _DEVIATIONS * spread, 700)), _RAREST * most)
+
+
+def shrinkage(ranges: Sequence[tuple[float, float]]) -> list[float]:
+    """For the least and the greatest value of one output on each example: how many times smaller
+    its largest may be on another input, where the same difference is then a larger error.
+
+    Values that are all far from zero may shift together, as a language model's logits do.
+    """
+    middles = [(low + high) / 2 for low, high in ranges]
+    if len(ranges) < _FEWEST or not all(map(math.isfinite, middles)):
+        return [1.0] * len(ranges)
+    nearest = max(abs(statistics.fmean(middles)) - _SHIFT * statistics.stdev(middles), 0.0)
+
+    def ratio(middle: float, half: float) -> float:
+        if abs(middle) <= _FAR * half:
+            return 1.0
+        least = min(abs(middle), nearest) + half
+        return (abs(middle) + half) / max(least, (abs(middle) + half) / _RAREST)
+
+    return [ratio(it, high - it) for it, (_, high) in zip(middles, ranges, strict=True)]
 
 
 def furthest(count: int, passes: Callable[[int], bool]) -> int:

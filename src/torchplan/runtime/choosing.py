@@ -19,7 +19,7 @@ from torchplan.graph.facts import facts_of
 from torchplan.graph.fuse import fuse
 from torchplan.graph.lower import Chosen, lower
 from torchplan.graph.ops import Op, Value
-from torchplan.graph.partition import BETWEEN_SEGMENTS, recognise, writes_in_place
+from torchplan.graph.partition import BETWEEN_SEGMENTS, ORDER, recognise, writes_in_place
 from torchplan.graph.program import Program, Weights, call
 from torchplan.graph.sizes import Dims, computed, now
 from torchplan.graph.strided import Strided
@@ -59,6 +59,7 @@ class Choosing:
         self._layers, self._arguments = layers, arguments
         self._placeholders = graph.find_nodes(op="placeholder")
         self._inputs = Inputs(self._placeholders, arguments, exact)
+        self.sizes = self._inputs.sizes
         self._calls: list[PlannedCall] = []
         self._checked: set[Any] = set()
         self._results = graph.output_node().all_input_nodes
@@ -81,6 +82,7 @@ class Choosing:
         values = dict(zip(self._placeholders, self._arguments, strict=True))
         last_user = {it: node for node in graph.nodes for it in node.all_input_nodes}
         for node in [*graph.nodes][:-1]:
+            self.sizes.user = node
             if node.op != "placeholder":
                 values[node] = self._call(node, *map_arg((node.args, node.kwargs), values.get))
             elif type(values[node]) is Held:
@@ -189,12 +191,13 @@ class Choosing:
                 self._inputs.exact |= not layer.is_right(step, problem, others)
 
     def range(self) -> Range:
-        return Range(self._inputs.sizes, self._calls, self._inputs.exact)
+        return Range(self.sizes, self._calls, self._inputs.exact)
 
-    def lower(self) -> Lowered:
+    def lower(self, packs: bool = True) -> Lowered:
+        """Unless it `packs`, the program is a package's, with plain filters among its constants."""
         known, steps = self._known, self._steps
         chosen = {
-            self._ops[node]: Chosen(step.kernel, self._packer(node, step))
+            self._ops[node]: Chosen(step.kernel, self._packer(node, step, packs))
             for node, step in steps.items()
         }
         values = [known[node] for node in self._results]
@@ -214,6 +217,7 @@ class Choosing:
             at
             for at, (node, result) in enumerate(zip(self._results, self.expected, strict=True))
             if (node in self._holds or (self._between[at] and node in self._laid_out))
+            and ORDER not in node.meta
             and result.dim() == 4
             and layouts_differ(result.shape)
             and result.stride() == strides_of(result.shape, "contiguous")
@@ -221,6 +225,8 @@ class Choosing:
         layouts = [
             _with_room(value.shape)
             if at in caches
+            else Strided.ordered(value.shape, order)
+            if (order := self._results[at].meta.get(ORDER)) is not None
             else self._inputs.result(
                 value.shape, strides_of(it.shape, "channels_last") if at in held else it.stride()
             )
@@ -231,14 +237,14 @@ class Choosing:
             chosen,
             [(it, self._layout(at, it, at in dense)) for at, it in inputs.items()],
             [*zip(values, layouts, strict=True)],
-            self._inputs.sizes,
+            self.sizes,
             in_bands=not any(self._layers(node).limits_memory() for node in steps),
         )
         for node, problem in self._absorbed.items():
             if observer := self._layers(node).observer:
                 observer.absorbed(self._layers(node), problem)
         weights = [node for _, node in tensors if known[node].constant]
-        results = self._inputs.sizes.encoded([(it.shape, it.strides) for it in layouts])
+        results = self.sizes.encoded([(it.shape, it.strides) for it in layouts])
         arguments = ([*inputs], dense, weights, results, caches, held)
         return Lowered(program, *arguments, self._flushes, steps, self._absorbed)
 
@@ -258,7 +264,7 @@ class Choosing:
                     found[at] = self._placeholders.index(old)
         return found
 
-    def _packer(self, node: Node, step: Step) -> Any:
+    def _packer(self, node: Node, step: Step, packs: bool) -> Any:
         op, layer = self._ops[node], self._layers(node)
         assert isinstance(op, ops.Planned)
         source = op.weight and op.weight.node
@@ -275,7 +281,11 @@ class Choosing:
                 return layer.packer(step.problem)(kernel, weight, weights.guard)
             return layer.packed.counted(pack_anew(kernel, weight))
 
-        return packed
+        def plain(weights: Weights) -> Tensor:
+            assert source and step.kernel.fused
+            return step.kernel.fused.plain_filters(weights.unwatched(source))
+
+        return packed if packs else plain
 
 
 def _has_narrow_mask(op: Op) -> bool:

@@ -13,6 +13,7 @@ from torchplan.choice import LayerPlan
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import WHY, partition
 from torchplan.graph.rewrite import RESPELT
+from torchplan.operation import Dispatch
 from torchplan.planning.terms import Terms
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.router import Router
@@ -35,9 +36,18 @@ class Layers:
     def __call__(self, node: Node) -> Layer:
         return self._layers[facts_of(node).layer]
 
+    def segment(self, graph: Graph, executable: Callable[..., Any]) -> Callable[..., Any]:
+        return Segment(graph, self, executable)
+
+    def dispatch_for(self, router: Router) -> Dispatch:
+        return router.dispatch
+
     def objection(self, node: Node) -> str:
         """What the plan has against running a node on the executor."""
-        layer, operation = self(node), OPERATION_OF.get(node.target)  # type: ignore[arg-type]
+        return self.objection_in(facts_of(node).layer, node)
+
+    def objection_in(self, name: str, node: Node) -> str:
+        layer, operation = self._layers[name], OPERATION_OF.get(node.target)  # type: ignore[arg-type]
         op = operation.name if operation else "conv2d"
         terms = Terms.about(layer.plan, layer.settings, op, "forward")
         if self.root.observer and self.root.observer.cuts_programs:
@@ -55,7 +65,7 @@ class Layers:
         if router and target in FRONTS and (layer.plans(_name(target)) or RESPELT not in node.meta):
             if layer.observer:
                 layer.observer.left_outside(self.root, layer, _name(target), node.meta.get(WHY, ""))
-            return functools.partial(_planned_call, router, target)
+            return functools.partial(_planned_call, self.dispatch_for, router, target)
         if not (layer.observer and node.meta.get(WHY)):
             return None
         layer.observer.left_outside(self.root, layer, _name(target), node.meta[WHY])
@@ -70,8 +80,10 @@ def _name(target: Any) -> str:
     return operation.name if operation else getattr(target, "__name__", str(target))
 
 
-def _planned_call(router: Router, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    result = through_front(function, router.dispatch, args, kwargs)
+def _planned_call(
+    dispatch_for: Any, router: Router, function: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    result = through_front(function, dispatch_for(router), args, kwargs)
     return function(*args, **kwargs) if result is NotImplemented else result
 
 
@@ -83,7 +95,7 @@ def executable(graph: Graph, layers: Layers, outside: Any = None) -> Callable[..
     """
     outer, segments = partition(graph, lambda it: (outside or {}).get(it) or layers.objection(it))
     again = functools.partial(executable, layers=layers)
-    functions: list[Any] = [Segment(each, layers, again) for each in segments]
+    functions: list[Any] = [layers.segment(each, again) for each in segments]
     first = next(iter(outer.nodes))
     for node in [it for it in outer.nodes if it.op.startswith("call") and "facts" in it.meta]:
         if function := layers.host_call(node):

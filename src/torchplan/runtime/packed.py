@@ -19,10 +19,6 @@ from torchplan.choice import WeightCheck
 from torchplan.native import memory, private
 from torchplan.planning.solver import Packer, pack_anew
 
-_FEW_BYTES = 32 << 10
-_FEWEST_LINES = 64
-_LINE = 16  # elements
-_PIECE = 1 << 18
 _MOST_FORMS = 4  # of one weight
 
 
@@ -34,43 +30,6 @@ def base_of(weight: Tensor) -> Tensor:
     )
 
 
-def witnesses(weight: Tensor, groups: int) -> Tensor:
-    """Offsets of elements to watch. They are not zero where that can be, so that zeroing shows."""
-    values = weight.detach().reshape(groups, len(weight) // groups, weight.shape[1], -1)
-    _, filters, channels, taps = values.shape
-    # Neighbouring channels are watched in one filter, so that they share a cache line.
-    own = torch.arange(channels) * taps // _LINE
-    others = torch.arange(
-        int(own[-1]) + 1, max(filters, -(-_FEWEST_LINES // groups), int(own[-1]) + 1)
-    )
-    chance = torch.Generator().manual_seed(0)
-    channel = torch.cat(
-        [torch.arange(channels), torch.randint(channels, others.shape, generator=chance)]
-    )
-    tap = torch.randint(taps, channel.shape, generator=chance)
-    within = ((torch.cat([own, others]) % filters * channels + channel) * taps + tap).to(
-        weight.device
-    )
-    flat = values.reshape(groups, -1)
-    starts = torch.arange(groups, device=weight.device)[:, None] * flat.shape[1]
-    picks = [starts + within]
-    if not flat[:, within].all():  # pruned weights: add the largest of each filter and channel
-        sizes = values.abs()
-        filter_starts = torch.arange(filters, device=weight.device) * channels * taps
-        picks.append(starts + filter_starts + sizes.flatten(2).argmax(2))
-        best = sizes.transpose(1, 2).flatten(2).argmax(2)
-        channel = torch.arange(channels, device=weight.device)
-        picks.append(starts + (best // taps * channels + channel) * taps + best % taps)
-    pieces = flat.reshape(-1).split(_PIECE)  # so that this takes no copy of the weight
-    least = [piece.abs().masked_fill_(piece == 0, torch.inf).min(0) for piece in pieces]
-    which = int(torch.stack([each.values for each in least]).argmin())
-    smallest = least[which].indices + which * _PIECE
-    picks += [flat.argmax(), flat.argmin(), smallest]  # clipping and pruning start with these
-    indices = torch.unravel_index(torch.cat([each.flatten() for each in picks]), weight.shape)
-    offsets = sum(index * stride for index, stride in zip(indices, weight.stride(), strict=True))
-    return torch.as_tensor(offsets).unique()
-
-
 class _Entry:
     """One weight and its packed forms. It keeps the weight alive, so its `id` is not reused."""
 
@@ -78,10 +37,9 @@ class _Entry:
         self.weight = weight
         self.marks = (weight.data_ptr(), private.version(weight), weight.stride(), weight.shape)
         self.values = weight = weight.detach()  # which keeps the memory if `data` is set
-        in_full = check == "full" or weight.nbytes <= _FEW_BYTES or weight.is_inference()
-        in_full |= weight.dim() < 2
+        in_full = check == "full" or weight.is_inference() or not memory.is_sampled(weight)
         with private.unobserved():
-            self.watch = memory.Watch(weight, None if in_full else witnesses(weight, groups))
+            self.watch = memory.Watch(weight, None if in_full else memory.witnesses(weight, groups))
         self.forms: dict[Any, Tensor] = {}
         self._parts: dict[Any, memory.Watch] | None = None if in_full else {}
 
@@ -96,7 +54,7 @@ class _Entry:
         key = (part.shape, part.stride(), part.data_ptr())
         if key not in self._parts:
             with private.unobserved():
-                self._parts[key] = memory.Watch(part, witnesses(part, 1))
+                self._parts[key] = memory.Watch(part, memory.witnesses(part, 1))
         return [self.watch, self._parts[key]]
 
 

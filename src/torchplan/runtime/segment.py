@@ -94,7 +94,7 @@ class Segment:
                 sizes = choosing.range()
                 results = bound.results(bound.call_at(sizes.values), arguments, False)
                 error = accuracy.joint_error(results, choosing.expected)
-            if error <= self._far_off(lowered):
+            if error <= far_off(self._graph, lowered):
                 return sizes, bound.at
             reason = f"its program was off by {error:.0e} of the largest result"
         except Exception as failure:
@@ -110,15 +110,17 @@ class Segment:
         )
         return choosing.range(), self._cut(dict.fromkeys(self._graph.nodes, reason))
 
-    def _far_off(self, lowered: Lowered) -> float:
-        rounds = any(it.target is composites.rounded for it in self._graph.nodes)
-        formats = (it.candidate.lowers_to or "float32" for it in lowered.steps.values())
-        narrow = max((DEFAULT_TOLERANCE[it] for it in formats), default=0.0)
-        return max(_FAR_OFF_IN_16_BITS if rounds else _FAR_OFF, min(_DRIFT * narrow, _NEVER_RIGHT))
-
     def _cut(self, outside: dict[Node, str]) -> Callable[[list[int]], Runner]:
         runner = self._executable(self._graph, outside=outside)
         return lambda _: runner
+
+
+def far_off(graph: Graph, lowered: Lowered) -> float:
+    """The error from which a program is wrong, beside the same calls made one by one."""
+    rounds = any(it.target is composites.rounded for it in graph.nodes)
+    formats = (it.candidate.lowers_to or "float32" for it in lowered.steps.values())
+    narrow = max((DEFAULT_TOLERANCE[it] for it in formats), default=0.0)
+    return max(_FAR_OFF_IN_16_BITS if rounds else _FAR_OFF, min(_DRIFT * narrow, _NEVER_RIGHT))
 
 
 class _Call(NamedTuple):
@@ -126,6 +128,7 @@ class _Call(NamedTuple):
 
     sized: Sized
     results: list[tuple[Shape, Shape]]
+    checked: list[Any]  # gets an item once the program is known to stay inside its buffers
 
 
 class _Bound:
@@ -137,7 +140,7 @@ class _Bound:
 
     def call_at(self, sizes: list[int]) -> _Call:
         results = [(decoded(it, sizes), decoded(its, sizes)) for it, its in self._lowered.results]
-        return _Call(self._lowered.program.at(sizes), results)
+        return _Call(self._lowered.program.at(sizes), results, [])
 
     def at(self, sizes: list[int]) -> Runner:
         return functools.partial(self._run, self.call_at(sizes))
@@ -173,6 +176,9 @@ class _Bound:
                 for at in lowered.inputs
             ]
             addresses = [*map(Tensor.data_ptr, inputs + results)]
+            if not call.checked:
+                extents = [memory.extent(it)[1] for it in inputs + results]
+                call.checked.append(call.sized.core.check(extents, len(inputs), binding.addresses))
         turns.end()
         run: Runner = functools.partial(lowered.program.run, call.sized)
         run = flushing(run) if lowered.flushes else run

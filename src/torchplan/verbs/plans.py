@@ -25,7 +25,6 @@ from torchplan.choice import (
     Settings,
     with_pins,
 )
-from torchplan.compiling import arena
 from torchplan.errors import FallbackWarning, PlanError, PlanWarning, UsageError, suggest
 from torchplan.machine import Machine
 from torchplan.native import memory
@@ -191,7 +190,6 @@ def reset(model: nn.Module) -> None:
     for copy in copies.held_by(model):
         for module in copy.modules():
             detach(module)
-    arena.release()
     memory.release_scratch()
 
 

@@ -10,7 +10,7 @@ from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import ConvCandidate, ConvProblem, needs_ones
-from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
+from torchplan.native.conv import Geometry, Schedule
 from torchplan.problem import Layout
 
 _GRADIENT_PIXELS = 128
@@ -20,23 +20,11 @@ _FEW_OUTPUTS = 4
 class Direct(NativeCandidate):
     def __init__(self, variant: str, shared: bool) -> None:
         self.name = f"direct.{variant}"
-        self._blocking = Blocking.SHARED if shared else Blocking.LARGE
         self.directions = self.directions[:2] if shared else self.directions
-
-    def refusals(self, problem: ConvProblem) -> Iterator[str]:
-        yield from super().refusals(problem)
-        axes = zip(problem.stride[-2:], problem.dilation[-2:], strict=True)
-        if problem.scatters and any(min(axis) > 1 for axis in axes):
-            yield from needs_ones(problem, "dilation")
 
     def hopeless(self, problem: ConvProblem, arriving: Layout) -> str:
         outputs = problem.result[0 if problem.direction == "grad_weight" else 1] // problem.groups
         return "its vectors run along a group's output channels" if outputs < 2 else ""
-
-    def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
-        if problem.scatters:
-            return NativeConv("transposed", geometry, self._blocking, layout, Filters.EXCHANGED)
-        return NativeConv("direct", geometry, self._blocking, layout)
 
     def gradient(self, problem: ConvProblem, geometry: Geometry) -> tuple[str, Schedule]:
         return "direct", Schedule(_GRADIENT_PIXELS, shared=False)

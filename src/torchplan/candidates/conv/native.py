@@ -14,7 +14,8 @@ from torchplan.candidates import libraries
 from torchplan.candidates.conv import slices
 from torchplan.candidates.conv.identities import on_one_row
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
-from torchplan.native.conv import Geometry, NativeConv, Schedule
+from torchplan.native import extension
+from torchplan.native.conv import Geometry, NativeConv, Recipe, Schedule
 from torchplan.native.gradient import NativeGradient
 from torchplan.problem import Direction, Layout, Shape
 
@@ -28,26 +29,28 @@ def geometry_of(problem: ConvProblem, batch: int | None = None) -> Geometry:
     return Geometry(count, source[1], target[1], problem.groups, *(each[-2:] for each in sizes))
 
 
-def mirrored(geometry: Geometry) -> Geometry:
-    """At stride 1, a transposed convolution is a plain one with reversed filters."""
-    axes = zip(geometry.filter, geometry.dilation, geometry.padding, strict=True)
-    return geometry._replace(padding=tuple(gap * (taps - 1) - pad for taps, gap, pad in axes))
-
-
 class NativeCandidate(ConvCandidate):
     ops: tuple[str, ...] = PLAIN + TRANSPOSED
     directions: tuple[Direction, ...] = ("forward", "grad_input", "grad_weight")
     native = fuses = True
 
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def recipe(self, problem: ConvProblem, geometry: Geometry) -> Recipe:
+        return Recipe.of(self.name, geometry, problem.scatters, problem.rank)
+
     def convolution(self, problem: ConvProblem, geometry: Geometry, layout: Layout) -> NativeConv:
-        raise NotImplementedError
+        return self.recipe(problem, geometry).bind(layout)
 
     def gradient(self, problem: ConvProblem, geometry: Geometry) -> tuple[str, Schedule]:
         """The kernel's name in csrc/python/kernels.cpp, and its schedule."""
         raise NotImplementedError
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
-        return libraries.native_refusals(problem)
+        yield from libraries.native_refusals(problem)
+        if extension.kernels:
+            yield from self.recipe(problem, geometry_of(problem)).refusals
 
     def _bind(self, problem: ConvProblem, layout: Layout, batch: int | None = None) -> Any:
         geometry = geometry_of(problem, batch)

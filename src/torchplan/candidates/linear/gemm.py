@@ -9,7 +9,8 @@ from torch import Tensor
 from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.linear.problem import LinearCandidate, LinearProblem, PackingCandidate
-from torchplan.native.conv import Blocking, Filters, Geometry, NativeConv, Schedule
+from torchplan.native import extension
+from torchplan.native.conv import Geometry, NativeConv, Recipe, Schedule
 from torchplan.native.gradient import NativeGradient
 from torchplan.native.pointwise import new_step
 from torchplan.problem import DIRECTIONS, Layout
@@ -24,18 +25,19 @@ class Adaptive(LinearCandidate):
     Its `fused` always reads and writes float32, whatever the problem's type.
     """
 
-    name, kernel = "gemm.adaptive", "product"
+    name = "gemm.adaptive"
     native = fuses = True
 
     def refusals(self, problem: LinearProblem) -> Iterator[str]:
-        return libraries.native_refusals(problem, widens=True)
+        yield from libraries.native_refusals(problem, widens=True)
+        if extension.kernels:
+            yield from _recipe(self.name, problem).refusals
 
     def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
         return "it is made for weights that are packed once" * problem.changing_weights
 
     def _bind(self, problem: LinearProblem) -> NativeConv:
-        geometry = _geometry(problem)
-        return NativeConv(self.kernel, geometry, Blocking.SHARED, "channels_last", linear=True)
+        return _recipe(self.name, problem).bind("channels_last", linear=True)
 
     def scratch(self, problem: LinearProblem) -> int:
         return self._bind(problem).workspace_bytes()
@@ -86,9 +88,7 @@ class Gemm(PackingCandidate):
         geometry = _geometry(problem)
         if problem.direction == "grad_weight":
             return NativeGradient("direct", geometry, Schedule(_GRADIENT_ROWS, False), "contiguous")
-        blocking = Blocking.SHARED if self._shared else Blocking.LARGE
-        filters = Filters.EXCHANGED if problem.direction == "grad_input" else Filters.AS_THEY_ARE
-        return NativeConv("direct", geometry, blocking, "channels_last", filters)
+        return _recipe(self.name, problem).bind("channels_last")
 
     def workspace(self, problem: LinearProblem) -> int:
         return self._bind(problem).workspace_bytes()
@@ -121,6 +121,10 @@ def _geometry(problem: LinearProblem) -> Geometry:
     outputs, inputs = problem.weight[:: -1 if problem.direction == "grad_input" else 1]
     line, one = (1, problem.rows), (1, 1)
     return Geometry(1, inputs, outputs, 1, line, line, one, one, (0, 0), one)
+
+
+def _recipe(candidate: str, problem: LinearProblem) -> Recipe:
+    return Recipe.of(candidate, _geometry(problem), problem.direction == "grad_input", rank=0)
 
 
 def _runner(conv: NativeConv, problem: LinearProblem) -> Callable[..., Tensor]:

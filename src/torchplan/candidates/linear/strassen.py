@@ -12,7 +12,7 @@ _FEWEST_ROWS, _FEWEST_FEATURES = 48, 192  # as in csrc/kernels/product_strassen.
 
 
 class Strassen(Adaptive):
-    name, kernel = "strassen.linear", "strassen_product"
+    name = "strassen.linear"
 
     def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
         if problem.rows < _FEWEST_ROWS or min(problem.weight) < _FEWEST_FEATURES:

@@ -54,9 +54,9 @@ def lower(
         if type(group.op) is ops.Cat:
             moves.place_parts(lowering, group.op)
     for group in groups:
-        lowering.node = nodes[group.result] = group.members[0].result.node
+        sizes.user = nodes[group.result] = group.members[0].result.node
         views[group.result] = _EMITTERS[type(group.op)](lowering, group)
     for value, view in arguments[len(inputs) :]:
-        lowering.node = nodes.get(value, value.node)
+        sizes.user = nodes.get(value, value.node)
         lowering.copy(lowering.view_of(value), view)
     return builder.finish(torch.get_num_threads(), in_bands)

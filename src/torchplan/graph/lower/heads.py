@@ -18,9 +18,9 @@ def attend(lowering: Lowering, group: Group) -> View:
     mask = op.mask and _heads(lowering, op.mask, (batch, heads, queries, keys))
     masks = (mask, None) if op.mask and facts_of(op.mask.node).boolean else (None, mask)
     output, sizes = _by_tokens(lowering, group.result), (queries, keys, depth, width)
-    shape = lowering.core.AttentionShape(batch, heads, key_heads, *sizes, op.scale, op.causal)
+    shape = (batch, heads, key_heads, *sizes, op.scale, op.causal)
     operands = map(lowering.builder.heads, (*inputs, *masks, output))
-    lowering.emit(lowering.core.Attention(shape, *operands), group)
+    lowering.emit("attention", (shape, *operands), group)
     return output
 
 
@@ -29,7 +29,7 @@ def rotate(lowering: Lowering, group: Group) -> View:
     shape, output = group.result.shape, _by_tokens(lowering, group.result)
     views = [*(_heads(lowering, it, shape) for it in group.op.operands()), output]
     operands = map(lowering.builder.heads, views)
-    lowering.emit(lowering.core.Rotate(lowering.core.RotationShape(*shape), *operands), group)
+    lowering.emit("rotate", (shape, *operands), group)
     return output
 
 

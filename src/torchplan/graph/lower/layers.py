@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from torchplan.candidate import TWIN
 from torchplan.graph import ops
 from torchplan.graph.builder import SLACK
 from torchplan.graph.fuse import Group
@@ -31,7 +32,7 @@ def pointwise(lowering: Lowering, group: Group) -> View:
     output, operand = lowering.target(group.result, axis), lowering.builder.operand
     pixels = math.prod(size for at, size in enumerate(group.result.shape) if at != axis)
     operands = (_input(lowering, group, image, axis), pixels, operand(residual, axis))
-    lowering.emit(lowering.core.Gather(*operands, operand(output, axis)), group)
+    lowering.emit("gather", (*operands, operand(output, axis)), group)
     return output
 
 
@@ -48,12 +49,13 @@ def planned(lowering: Lowering, group: Group) -> View:
     if group.factor:
         stages = [_conv(lowering, group.factor, image, None, output, None), instruction]
         work = map(lowering.work, (group.factor, group))
-        lowering.builder.emit(lowering.core.Products(stages, True), *work)
+        lowering.builder.emit("products", (stages, True), *work)
         return output
     images = op.axis == axis == 1 and len(op.input.shape) == 4 and image.pixel_stride(1)
     joins_last = images and not group.before and lowering.builder.is_whole(image)
     joins_next = images and not sums and lowering.builder.is_whole(output)
     lowering.emit(
+        "conv",
         instruction,
         group,
         reads=image.buffer if joins_last else None,
@@ -65,7 +67,7 @@ def planned(lowering: Lowering, group: Group) -> View:
 
 def mean(lowering: Lowering, group: Group) -> View:
     image = lowering.row_sums.get(group.input) or lowering.pixels(group.input, 1)
-    (batch, channels, *sides), one = image.meta.shape, (1, 1)
+    (batch, channels), sides, one = image.meta.shape[:2], image.meta.shape[2:], (1, 1)
     geometry = Geometry(batch, channels, channels, 1, sides, one, sides, sides, (0, 0), one)
     how = Pooling(False, True, math.prod(group.input.shape[2:]))
     return _pool(lowering, group, image, geometry, how)
@@ -82,7 +84,7 @@ def layer_norm(lowering: Lowering, group: Group) -> View:
     operands = [*map(lowering.builder.operand, vectors)]
     operands += (lowering.builder.operand(view, len(outer)) for view in (image, output))
     sizes = (math.prod(outer), channels)
-    lowering.emit(lowering.core.LayerNorm(*sizes, op.epsilon, op.centres, *operands), group)
+    lowering.emit("layer_norm", (*sizes, op.epsilon, op.centres, *operands), group)
     return output
 
 
@@ -95,7 +97,7 @@ def look_up(lowering: Lowering, group: Group) -> View:
     sizes = (math.prod(op.input.shape), channels, entries)
     operands = [operand(lowering.view_of(op.input)), operand(table)]
     operands += (operand(it, axis) for it in (residual, output))
-    lowering.emit(lowering.core.Lookup(*sizes, _step(lowering, group, channels), *operands), group)
+    lowering.emit("lookup", (*sizes, _step(lowering, group, channels), *operands), group)
     return output
 
 
@@ -111,19 +113,17 @@ def _vector(lowering: Lowering, make: Constant) -> View:
 
 
 def _step(lowering: Lowering, group: Group, channels: Dim, bias: Value | None = None) -> Any:
-    """The group's pointwise part. The arrays of a gate differ between images."""
+    """The group's pointwise part. The scales of a gate differ between images."""
     channels = fixed(channels)
     if group.gate:
         scale = _gate(lowering, group.gate)
-        zeros = torch.zeros(
-            fixed(scale.meta.strides[0] * scale.meta.shape[0]) + channels, device="cpu"
-        )
+        zeros = torch.zeros(channels, device="cpu")
         shift = _vector(lowering, lambda _: -zeros)  # which keep the sign of a zero
     else:
         scale, shift = _affine(lowering, group, channels, None, bias)
     _, kind, low, high = group.activation or IDENTITY
     operands = map(lowering.builder.operand, (scale, shift))
-    return lowering.core.Pointwise(*operands, kind, low, high, group.adds_last)
+    return (*operands, kind, low, high, group.adds_last)
 
 
 def _affine(
@@ -143,16 +143,14 @@ def _gate(lowering: Lowering, gate: Value) -> View:
 
 def _input(lowering: Lowering, group: Group, image: View, axis: int) -> Any:
     """An image through a pointwise group. All that it needs has been copied."""
-    shape, border, by_image = group.input.shape, None, (0, 0)
+    shape, border, by_image = group.input.shape, [], (0, 0)
     if group.border:
         left, _, top, _ = group.border.amounts
-        border = FILLS[group.border.mode], shape[2:], group.result.shape[2:], (top, left)
-    if group.gate and shape[0] > 1:
+        border.append((FILLS[group.border.mode], shape[2:], group.result.shape[2:], top, left))
+    if group.gate and shape[0] != 1:
         by_image = math.prod(shape[2:]), _gate(lowering, group.gate).meta.strides[0]
     step = _step(lowering, group, shape[axis])
-    return lowering.core.Input(
-        lowering.builder.operand(image, axis), shape[axis], step, border, by_image
-    )
+    return lowering.builder.operand(image, axis), shape[axis], [step], border, by_image
 
 
 def _residual(lowering: Lowering, group: Group, axis: int) -> View | None:
@@ -170,10 +168,11 @@ def _conv(
     if group.before:
         source = _input(lowering, group.before, image, op.axis)
     else:
-        source = lowering.core.Input(operand(image, op.axis), conv.in_channels, None, None, (0, 0))
-    geometry = lowering.builder.sizes.encoded(_in_any_call(conv.geometry, op))
-    return lowering.core.Conv(
-        extension.core.Conv(conv.kernels, conv.kernel, geometry, *conv.schedule),
+        source = operand(image, op.axis), conv.in_channels, [], [], (0, 0)
+    return (
+        TWIN * (conv.kernels is not extension.kernels) + conv.kernel,
+        _in_any_call(conv.geometry, op),
+        conv.schedule,
         source,
         bool(image.pixel_stride(op.axis)),
         bool(output.pixel_stride(axis)),
@@ -228,9 +227,8 @@ def _pooling(lowering: Lowering, group: Group, pooling: NativePool) -> View:
 
 def _pool(lowering: Lowering, group: Group, image: View, geometry: Geometry, how: Pooling) -> View:
     output = lowering.target(group.result, 1)
-    pool = extension.core.Pool(*lowering.builder.sizes.encoded((geometry, *how)))
     operands = (lowering.builder.operand(it, 1) for it in (image, output))
-    lowering.emit(lowering.core.Pool(pool, *operands), group)
+    lowering.emit("pool", (geometry, how, *operands), group)
     return output
 
 

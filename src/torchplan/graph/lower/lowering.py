@@ -26,16 +26,18 @@ class Chosen(NamedTuple):
 
 
 class Lowering:
-    node: Node  # the call that instructions are being made for
-
     def __init__(self, groups: list[Group], chosen: Mapping[ops.Op, Chosen], sizes: Sizes) -> None:
         self.builder, self.chosen = Builder(sizes), chosen
-        self.core = self.builder.op
         self.views: dict[Value, View] = {}
         self.wanted: dict[Value, View] = {}  # where a later copy would put them
         self.averaged = {group.input for group in groups if self.is_mean(group.op)}
         self.row_sums: dict[Value, View] = {}
         self.converted: dict[tuple[Value, int], View] = {}
+
+    @property
+    def node(self) -> Node:
+        """The call that instructions are being made for."""
+        return self.builder.sizes.user
 
     def is_mean(self, op: Any) -> bool:
         pooling = op in self.chosen and self.chosen[op].kernel.pooling
@@ -76,8 +78,8 @@ class Lowering:
         name = "channel_shuffle" if isinstance(group.op, ops.Shuffle) else name
         return Work(node, name, now(group.input.shape))
 
-    def emit(self, instruction: Any, group: Group, **links: Any) -> None:
-        self.builder.emit(instruction, self.work(group), **links)
+    def emit(self, name: str, fields: tuple[Any, ...], group: Group, **links: Any) -> None:
+        self.builder.emit(name, fields, self.work(group), **links)
 
 
 def _contiguous(value: Value, weights: Weights) -> Tensor:

@@ -86,7 +86,7 @@ def shuffle(lowering: Lowering, group: Group) -> View:
         parts = [parts[0].channels(at * width, width) for at in range(op.groups)]
     *sources, output = views = [*parts, lowering.target(group.result, 1)]
     *sources, target = (lowering.builder.operand(view, 1) for view in views)
-    lowering.emit(lowering.core.Interleave(sources, width, batch * math.prod(sides), target), group)
+    lowering.emit("interleave", (sources, width, batch * math.prod(sides), target), group)
     return output
 
 
@@ -133,9 +133,7 @@ def resize(lowering: Lowering, group: Group) -> View:
     tables = [lowering.builder.constant(_coordinates(op, axis)) for axis in (0, 1)]
     operands = [*map(lowering.builder.operand, tables)]
     operands += (lowering.builder.operand(view, 1) for view in (image, output))
-    lowering.emit(
-        lowering.core.Resize(batch, channels, sides, group.result.shape[2:], *operands), group
-    )
+    lowering.emit("resize", (batch, channels, *sides, group.result.shape[2:], *operands), group)
     return output
 
 

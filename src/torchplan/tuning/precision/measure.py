@@ -9,6 +9,7 @@ from torch import Tensor
 
 from torchplan import accuracy
 from torchplan.errors import UsageError, summarize
+from torchplan.planning import frontier
 from torchplan.tuning.answers import Answers, gap_between
 from torchplan.tuning.examples import Example
 from torchplan.tuning.rehearsal import Rehearsal
@@ -59,6 +60,22 @@ class Measure:
         if example in self.last_results and (last := last_result()) is not None:
             return max(error, accuracy.relative_error(last, self.last_results[example]))
         return error
+
+    def rare(self, errors: dict[Example, float]) -> float:
+        """The error that a rare input may reach, going by these."""
+        ranges = {it: self._ranges_of(it) for it in self.answers}
+        factors = dict.fromkeys(ranges, 1.0)
+        for at in range(max(map(len, ranges.values()))):
+            having = {it: found[at] for it, found in ranges.items() if found[at:]}
+            for it, factor in zip(having, frontier.shrinkage([*having.values()]), strict=True):
+                factors[it] = max(factors[it], factor)
+        return frontier.rare([error * factors[it] for it, error in errors.items()])
+
+    def _ranges_of(self, example: Example) -> list[tuple[float, float]]:
+        last = self.last_results.get(example)
+        outputs = self.answers[example].floats() if last is None else [last]
+        measured = () if self._metric else filter(Tensor.numel, outputs)
+        return [(float(it.min()), float(it.max())) for it in measured]
 
     def _by_metric(self, metric: Metric, example: Example) -> float:
         results = self._result_of(example), copy.deepcopy(self._results[example])

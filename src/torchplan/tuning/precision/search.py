@@ -158,9 +158,9 @@ class Search:
                 return False
             chosen = frontier.after(self._moves, count)
             probe.narrow = {unit: it.candidate for unit, it in chosen.items()}
-            errors = [*map(error_on, examples)]
-            worst[count] = max(errors)
-            return max(errors) <= aim and frontier.rare(errors) <= _UNSEEN * self.bound.max_error
+            errors = {it: error_on(it) for it in examples}
+            worst[count] = max(errors.values())
+            return worst[count] <= aim and measure.rare(errors) <= _UNSEEN * self.bound.max_error
 
         return frontier.furthest(most, passes), worst
 
@@ -180,7 +180,7 @@ class Search:
             rehearsal.install()
             errors = {it: self._measure.error_on(it) for it in rehearsal.examples}
             worst = max(errors, key=errors.__getitem__)
-            rare = frontier.rare([*errors.values()]) / _UNSEEN
+            rare = self._measure.rare(errors) / _UNSEEN
             if max(errors[worst], rare) <= limit:
                 found: dict[str, Any] = {
                     "error": _round(max(errors[worst], probed.get(count, 0.0))),
@@ -189,14 +189,12 @@ class Search:
                 found |= {"held_out": held_out, "weights": accuracy.digest_of(rehearsal.model)}
                 self.bound = msgspec.structs.replace(self.bound, **found)
                 return
-            share = _RETREAT ** (attempt + 1) * (
-                (limit / rare) ** 2 if errors[worst] <= limit else 1
-            )
+            share = _RETREAT ** (attempt + 1)
             most = share * frontier.variance_after(moves, count)
             count = max(at for at in range(count) if frontier.variance_after(moves, at) <= most)
-            if errors[worst] > limit:
-                self._install_probe()
-                count, _ = self._furthest(count, [worst], aim)
+            room = errors[worst] * limit / rare * share**0.5 if rare > limit else aim
+            self._install_probe()
+            count, _ = self._furthest(count, [worst], min(room, aim))
         self._time_for(0)
         raise NoGain("no plan that is faster stays within it")
 

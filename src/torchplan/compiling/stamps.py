@@ -1,0 +1,137 @@
+"""Stamp: a router's plan as plain values, for Dynamo to guard, and its part in compiled graphs."""
+
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.fx import Graph
+
+from torchplan.candidates import OPERATIONS
+from torchplan.capture.tree import Reads, Tree
+from torchplan.compiling.segments import Signature
+from torchplan.compiling.shares import share_of
+from torchplan.compiling.sites import LayerSite, handle_of, site_of
+from torchplan.graph.facts import facts_of
+from torchplan.runtime.executable import Layers, executable
+from torchplan.runtime.router import Router
+from torchplan.runtime.standins import settle
+
+_numbers = itertools.count(1)
+
+
+class Part(NamedTuple):
+    """A segment of a compiled graph."""
+
+    graph: Graph
+    signature: Signature
+    weights: list[int | None]  # which of the module's, or None for one that the operator is given
+
+
+class Compiled:
+    """What a compiled graph knows of a module that runs as a graph. Like modules share it."""
+
+    def __init__(self) -> None:
+        self.number, self.parts = next(_numbers), dict[int, Part]()
+        self.reads: Reads = {}
+        self.description: list[Any] = []
+        _compiled[self.number] = self
+
+    def add(self, part: Part) -> int:
+        number = next(_numbers)
+        self.parts[number], _compiled[number] = part, self
+        return number
+
+    def describe(self, tree: Tree) -> list[Any]:
+        stamps = {name: stamp(router) for name, router in tree.routers.items()}
+        plans = [(name, it.role, it.shares, it.pinned) for name, it in stamps.items()]
+        return [tree.obstacle(), tree.describe(self.reads), plans]
+
+
+# By their own numbers, and by those of their parts.
+_compiled: weakref.WeakValueDictionary[int, Compiled] = weakref.WeakValueDictionary()
+
+
+class _Look(NamedTuple):
+    """What a look at the modules found. It stands for as long as the guard holds."""
+
+    guard: Any
+    runners: dict[int, Callable[..., Any]]
+    weights: dict[int, list[Any]] | None = None  # for each part, if the graph fits the modules
+    roles: Sequence[Any] = ()  # that the runners were made for
+
+
+class _Fits:
+    """Its attribute g7 says whether compiled graph 7 fits the module. Dynamo guards on that."""
+
+    def __init__(self, module: Callable[[], Any]) -> None:
+        self._module, self.looks = module, dict[int, _Look]()
+
+    def __getattr__(self, name: str) -> bool:
+        if not (name[0] == "g" and name[1:].isdigit()):
+            raise AttributeError(name)
+        return self.look(int(name[1:])).weights is not None
+
+    def look(self, number: int) -> _Look:
+        last, module = self.looks.get(number), self._module()
+        if last and last.guard.holds(module):
+            return last
+        compiled, tree = _compiled[number], Tree(module)
+        guard, roles = tree.guard(compiled.reads), [it.role for it in tree.routers.values()]
+        tree.routers[""].layer.mind_weights()
+        look = _Look(guard, {})
+        if compiled.describe(tree) == compiled.description:
+            parts, own = compiled.parts.items(), dict(enumerate(tree.weights().values()))
+            if last and [*map(id, roles)] == [*map(id, last.roles)]:
+                runners = last.runners
+            else:
+                layers = Layers(tree.modules, tree.routers)
+                runners = {number: executable(it.graph, layers) for number, it in parts}
+            weights = {number: [*map(own.get, it.weights)] for number, it in parts}
+            look = _Look(guard, runners, weights, roles)
+        self.looks = {n: it for n, it in self.looks.items() if n in _compiled} | {number: look}
+        return look
+
+
+class Stamp:
+    """Every change to a plan gives its router a new role."""
+
+    def __init__(self, router: Router) -> None:
+        self.site = LayerSite(router.layer)
+        self.handle, self.fits = handle_of(self.site), _Fits(router.layer.module)
+        self.site.fits = self.fits
+        self.renew(router)
+
+    def renew(self, router: Router) -> None:
+        self.role = router.role
+        self.site.runners.clear()
+        self.fits.looks = {}
+        routed = OPERATIONS.values() if router.role.routing else ()
+        self.shares = {op.name: int(share) for op in routed if (share := share_of(router, op))}
+        self.pinned = router.layer.pinned_away()
+
+
+def stamp(router: Router) -> Stamp:
+    """The router's own, made or renewed."""
+    own = vars(router).get("stamp") or vars(router).setdefault("stamp", Stamp(router))
+    if own.role is not router.role:
+        own.renew(router)
+    return own
+
+
+def run_part(handle: Tensor, numbers: Sequence[int], tensors: Sequence[Tensor]) -> Any:
+    compiled, fits = _compiled[numbers[0]], site_of(handle).fits
+    look = fits.looks.get(compiled.number) or fits.look(compiled.number)
+    (_, signature, sources), given = compiled.parts[numbers[0]], iter(tensors)
+    inputs = signature.arguments(given, numbers[1:])
+    for at, node in enumerate(signature.inputs):
+        if facts_of(node).written:  # which a call that stays with torch could do
+            inputs[at] = inputs[at].clone()
+    weights = look.weights[numbers[0]]
+    if None in sources:
+        weights = [next(given) if it is None else it for it in weights]
+    results = look.runners[numbers[0]](*inputs, *weights)
+    for each in results:
+        settle(each)
+    return results
