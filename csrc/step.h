@@ -6,7 +6,6 @@
 #include <cmath>
 #include <limits>
 #include <memory>
-#include <optional>
 
 #include "core.h"
 
@@ -42,15 +41,8 @@ class Step {
     return result;
   }
 
-  Step bordered(Border border) const {
-    Step result = *this;
-    result.border_ = border;
-    return result;
-  }
-
   Index channels() const { return channels_; }
   bool is_activated() const { return activated_; }
-  const Border* border() const { return border_ ? &*border_ : nullptr; }
 
   Pointwise view() const { return {scale(), shift(), activation_, low_, high_}; }
 
@@ -70,7 +62,6 @@ class Step {
   Index channels_;
   std::shared_ptr<float[]> values_;  // copies share them, and nobody changes them
   bool activated_ = false;
-  std::optional<Border> border_;
   Activation activation_ = Activation::kClamp;
   float low_ = -std::numeric_limits<float>::infinity(), high_ = -low_;
 };

@@ -1,4 +1,4 @@
-"""Bundles as packages hold them, made without AOTInductor. As a script, it saves some in a folder."""
+"""Bundles, made without AOTInductor. As a script, it saves some in a folder."""
 
 import sys
 from pathlib import Path
@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import torchplan
 from torchplan.compiling import axes
+from torchplan.native import private_sizes
 from torchplan.verbs.exporter import Exporter
 
 
@@ -30,7 +31,8 @@ def bundled_calls(model, x, dynamic=False, **pins):
             usual = "gemm.adaptive" if isinstance(module, nn.Linear) else "direct.pixels"
             torchplan.pin(model, name, pins.get(name, usual))
     varying = axes.wanted_axes(dynamic, ((x,), {}), ())
-    program, _ = Exporter(model, ((x,), {}), varying, lambda: None).trace()
+    with private_sizes.for_any_size():
+        program, _ = Exporter(model, ((x,), {}), varying, lambda: None).trace()
     with Recording():
         program.module(check_guards=False)(x)
     return calls

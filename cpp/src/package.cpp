@@ -51,7 +51,8 @@ void check_processor(const Json& seal) {
   const std::set<std::string> features = processor_features();
   std::string lacking;
   for (const Json& feature : seal["needs"].items()) {
-    if (!features.empty() && !features.contains(feature.text())) lacking += c10::str(" ", feature.text());
+    if (!features.empty() && !features.contains(feature.text()))
+      lacking += c10::str(" ", feature.text());
   }
   if (uname(&system) == 0 && seal["machine"].text() != system.machine) {
     lacking = c10::str(" ", seal["machine"].text());

@@ -155,8 +155,7 @@ class Checker {
   // Gives the operand's first float, if it is a constant.
   const float* fits(const Operand& operand, Access access, const std::vector<Axis>& axes,
                     Index width = sizeof(float)) const {
-    require(is_there(operand) && operand.buffer < Index(program_.buffers.size()),
-            "an operand has no buffer");
+    require(is_there(operand), "an operand has no buffer");
     double span = 1, count = 1;
     for (const auto [size, stride] : axes) {
       require(size > 0 && stride >= 0, "a size or a stride is out of its range");
@@ -165,7 +164,6 @@ class Checker {
     const auto [place, at] = program_.buffers[operand.buffer];
     const auto& blocks = place == Place::kArgument ? memory_.arguments : memory_.constants;
     const bool in_arena = place == Place::kArena;
-    require(at >= 0 && (in_arena || at < Index(blocks.size())), "a buffer is unknown");
     const double bytes = in_arena ? 4 * double(program_.arena - at) : double(blocks[at].bytes);
     require(operand.offset >= 0 && 4 * double(operand.offset) + span * double(width) <= bytes,
             "an operand does not fit in its buffer");
@@ -282,6 +280,11 @@ class Checker {
 }  // namespace
 
 void check(const Program& program, const Memory& memory) {
+  for (const auto [place, at] : program.buffers) {
+    const auto& blocks = place == Place::kArgument ? memory.arguments : memory.constants;
+    require(at >= 0 && (place == Place::kArena || at < Index(blocks.size())),
+            "a buffer is unknown");
+  }
   const Checker checker(program, memory);
   for (const Instruction& instruction : program.instructions) std::visit(checker, instruction);
 }

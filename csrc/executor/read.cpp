@@ -17,7 +17,8 @@ constexpr std::string_view kTwin = "avx2.";
 
 class Fields {
  public:
-  Fields(Reader& reader, const KernelSet& kernels) : reader_(reader), kernels_(kernels) {}
+  Fields(Reader& reader, const KernelSet& kernels, const std::vector<Buffer>* buffers)
+      : reader_(reader), kernels_(kernels), buffers_(buffers) {}
 
   template <class... Parts>
   void all(Parts&... parts) {
@@ -54,7 +55,10 @@ class Fields {
 
   void read(Buffer& it) { up_to(Place::kConstant, it.place), all(it.at); }
   void read(Extent& it) { all(it.h, it.w); }
-  void read(Operand& it) { all(it.buffer, it.offset, it.stride); }
+  void read(Operand& it) {
+    all(it.buffer, it.offset, it.stride);
+    if (buffers_ && it.buffer >= Index(buffers_->size())) malformed("a buffer is unknown");
+  }
   void read(Border& it) { up_to(Fill::kCircular, it.fill), all(it.inner, it.outer, it.corner); }
   void read(ConvShape& it) {
     all(it.batch, it.in_channels, it.out_channels, it.groups);
@@ -121,19 +125,21 @@ class Fields {
 
   Reader& reader_;
   const KernelSet& kernels_;
+  const std::vector<Buffer>* buffers_;  // null for instructions that will not run
 };
 
 }  // namespace
 
 Program read_program(Reader reader, const KernelSet& kernels) {
   Program program = {&kernels, 0, {}, {}};
-  Fields(reader, kernels).all(program.arena, program.buffers, program.instructions);
+  Fields(reader, kernels, &program.buffers)
+      .all(program.arena, program.buffers, program.instructions);
   return program;
 }
 
 std::vector<op::Conv> read_convolutions(Reader reader, const KernelSet& kernels) {
   std::vector<op::Conv> convs;
-  Fields(reader, kernels).all(convs);
+  Fields(reader, kernels, nullptr).all(convs);
   return convs;
 }
 

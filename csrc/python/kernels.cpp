@@ -80,10 +80,6 @@ void bind_step(nb::module_& module) {
              std::copy_n(view.shift, step.channels(), floats(shift));
              return std::pair(int(view.activation), view.low);
            })
-      .def("bordered",
-           [](const Step& step, int fill, Pair inner, Pair outer, Pair corner) {
-             return step.bordered({Fill(fill), extent(inner), extent(outer), extent(corner)});
-           })
       .def("activated", [](const Step& step, int activation, float low, float high) {
         return step.activated(Activation(activation), low, high);
       });

@@ -46,8 +46,7 @@ class Input {
  public:
   Input(const std::vector<Source>& sources, const Step* step)
       : step_(step ? step->view() : Pointwise{}),
-        gather_{sources.data(), Index(sources.size()), step ? &step_ : nullptr,
-                step ? step->border() : nullptr} {}
+        gather_{sources.data(), Index(sources.size()), step ? &step_ : nullptr} {}
   Input(const Input&) = delete;
 
   const float* first() const { return gather_.sources[0].data; }

@@ -89,11 +89,13 @@ def building(request, manual, shell):
             f"-DCMAKE_CXX_COMPILER_LAUNCHER={launcher}",
             f"-DTORCHPLAN_SANITIZE={SANITIZER}",
         ]
-        prelude = f"""
-            python() {{ PYTHONPATH=site:{shlex.quote(str(Path(torch.__file__).parents[1]))} {shlex.quote(sys.executable)} -S "$@"; }}
-            cmake() {{ [ "$1" = --build ] || set -- "$@" {shlex.join(options)}; command cmake "$@"; }}
-        """
-        shell(prelude + manual["sh"][0])
+        paths = shlex.quote(f"site:{Path(torch.__file__).parents[1]}")
+        prelude = [
+            f'python() {{ PYTHONPATH={paths} {shlex.quote(sys.executable)} -S "$@"; }}',
+            f"options=({shlex.join(options)})",
+            'cmake() { [ $1 = --build ] || set -- "$@" "${options[@]}"; command cmake "$@"; }',
+        ]
+        shell("\n".join([*prelude, manual["sh"][0]]))
         assert str(site) in (shell.folder / "build/CMakeCache.txt").read_text()
         return shell.folder / "build"
 
@@ -109,7 +111,7 @@ def building(request, manual, shell):
 
 @pytest.fixture(scope="session")
 def package(tmp_path_factory):
-    """An exported model of any size with programs and a library's layer, an input, and stock's result."""
+    """An exported model of any size, with programs and a library's layer."""
 
     def forward(m, x):
         y = m.pool(m.block(m.stem(x)))

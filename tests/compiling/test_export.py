@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from click.testing import CliRunner
-from support import Call, assert_close, conv, holding, image, pinned, python, tune_regardless
+from support import Block, Call, assert_close, conv, holding, image, pinned, python, tune_regardless
 from torch import nn
 
 import torchplan
@@ -70,7 +70,7 @@ def test_recurrent_layers_attention_and_keywords_at_any_length(sequences):
             assert_close(run(*args, **kwargs), sequences.stock(*args, **kwargs), 1e-3)
     with pytest.raises(RuntimeError, match="exported for"):
         run(*args, mask=kwargs["mask"][:, 1:])
-    with pytest.raises(torchplan.UsageError, match=r"keywords \['mask'\]"):
+    with pytest.raises(torchplan.UsageError, match="as its example had them"):
         torchplan.load_package(sequences.path)(*args)
 
 
@@ -145,11 +145,64 @@ def exported(model, example, monkeypatch, tmp_path, **options):
 def test_a_size_of_one_is_refused_where_the_model_treats_it_otherwise(monkeypatch, tmp_path):
     model = Call(lambda m, x: m.conv(x) * (2 if len(x) > 1 else 3), conv=conv())
     model, stock = holding(model, image())
-    result, run = exported(model, image(), monkeypatch, tmp_path, dynamic=[0])
+    result, run = exported(model, 0 * image(), monkeypatch, tmp_path, dynamic=[0])
     assert result.takes.endswith("A >= 2")
     assert_close(run(x := image(batch=5)), stock(x))
     with pytest.raises(torchplan.UsageError, match="A >= 2"):
         run(image(batch=1))
+    with pytest.raises(torchplan.ExampleError, match="treats a size of 1 otherwise"):
+        exported(model, image(batch=1), monkeypatch, tmp_path, dynamic=[0])
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("captured", [True, False])
+def test_state_that_a_call_changes_is_no_constant(captured, monkeypatch, tmp_path):
+    def forward(m, x):
+        y = (m.block(x) + m.state).relu()
+        m.state = y * 0.5
+        m.block.norm.running_mean.add_(1)
+        return y
+
+    model = Call(forward, block=Block())
+    model.register_buffer("state", torch.zeros(2, 8, 12, 12))
+    model, stock = holding(model, x := image())
+    if not captured:
+        model.block.register_forward_hook(lambda *_: None)
+    result, run = exported(model, x, monkeypatch, tmp_path)
+    assert result.difference < 1e-4
+    for _ in range(3):
+        assert_close(run(x), stock(x))
+
+
+@torch.no_grad()
+def test_what_the_compiler_assumes_is_checked_too(tmp_path):
+    def forward(m, x, more, factor):
+        y = m.conv(x) + more["a"] - more["b"]
+        return factor * F.adaptive_avg_pool2d(y, 3), F.adaptive_max_pool2d(
+            y.transpose(0, 2), (3, 4)
+        )
+
+    model, stock = pinned(Call(forward, conv=conv()).eval(), "onednn.prepacked")
+    more = {"a": torch.randn(()), "b": torch.randn(())}
+    result = torchplan.export(model, (image(side=13), more, 2.0), tmp_path / "a.pt2", dynamic=True)
+    run, swapped = torchplan.load_package(result.path), dict(reversed(more.items()))
+    assert "2x8xAx13" in result.takes
+    x = torch.randn(2, 8, 20, 13)
+    assert_close(run(x, swapped, 2.0), stock(x, more, 2.0))
+    with pytest.raises(RuntimeError, match="exported for"):
+        run(image(side=20), more, 2.0)
+    with pytest.raises(torchplan.UsageError, match=r"arguments \['2.0'\]"):
+        run(x, more, 5.0)
+
+
+@torch.no_grad()
+def test_so_it_is_where_an_operator_does_or_only_some_such_inputs_are(monkeypatch, tmp_path):
+    def forward(m, x):
+        return -m.conv(x) if x.shape[0] == 1 and x.shape[3] > 16 else m.conv(x)
+
+    for function in (forward, lambda m, x: m.conv(x).squeeze()):
+        model = holding(Call(function, conv=conv()), image())[0]
+        assert "A >= 2" in exported(model, image(), monkeypatch, tmp_path, dynamic=[0, 3])[0].takes
 
 
 @torch.no_grad()

@@ -300,7 +300,9 @@ def test_a_twin_on_avx2_runs_as_its_original(cpp, tmp_path):
     ("channels", "check", "pruned"),
     [(48, "full", False), (24, "sample", False), (48, "sample", True)],
 )
-def test_weights_are_read_in_full_if_asked_or_small_and_pruned_ones_where_they_count(cpp, tmp_path, channels, check, pruned):
+def test_weights_are_read_in_full_if_asked_or_small_and_pruned_ones_where_they_count(
+    cpp, tmp_path, channels, check, pruned
+):
     plan = torchplan.pin(conv(channels), "*", "direct")
     path = saved(plan, tmp_path, lambda tree: tree["settings"].update(weight_check=check))
     x, weight = image(channels), conv(channels).weight.detach()

@@ -7,7 +7,7 @@ import weakref
 import pytest
 import torch
 from random_models import outcome, random_model
-from support import Block, Call, assert_close, conv, gradients, holding, image, pinned, small_cnn
+from support import Block, Call, assert_close, conv, gradients, holding, image, pinned
 from torch import nn
 
 import torchplan
@@ -122,7 +122,7 @@ def test_an_encoder_at_any_length(ran):
     assert sum(it.count("linear") for it in ran(run, **inputs)) == 13
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_models(seed):
     model, stock = holding(random_model(seed), x := image(side=8))
     with torch.no_grad():
@@ -150,8 +150,9 @@ def test_like_models_share_their_code_and_keep_their_own_weights_and_pins(native
         graphs.append(graph)
         return graph
 
-    for candidate in ("direct", "winograd", "direct"):
-        model, stock = holding(nn.Sequential(conv(), norm(), conv()), x, candidate=candidate)
+    candidates = ("direct", "winograd", "direct")
+    pairs = [holding(nn.Sequential(conv(), norm(), conv()), x, candidate=it) for it in candidates]
+    for candidate, (model, stock) in zip(candidates, pairs, strict=True):
         check(model, stock, x, backend=backend)
         assert native_calls[-1].startswith(candidate)
     assert len(graphs) == 1
@@ -196,6 +197,28 @@ def test_a_compiled_model_follows_a_change(name):
         CHANGES[name](model), CHANGES[name](stock)
         assert_close(run(x), after := stock(x))
     assert before.shape != after.shape or not torch.allclose(before, after)
+
+
+@torch.no_grad()
+def test_an_argument_that_is_a_part_of_the_model_may_be_another_next_time():
+    parts = {"conv": conv(), "one": nn.Tanh(), "other": nn.Sigmoid()}
+    parts |= {"a": torch.randn(8, 1, 1), "b": torch.randn(8, 1, 1)}
+    model = Call(lambda m, x, last, factor: last(m.conv(x).relu()) * factor, **parts)
+    model, stock = holding(model, lambda m: m(image(), nn.ReLU(), 2.0))
+    run, x = compiled(model), image()
+    for names in (("one", "a"), ("other", "a"), ("other", "b")):
+        results = [it(x, *map(m.__getattr__, names)) for it, m in ((run, model), (stock, stock))]
+        assert_close(*results)
+
+
+@torch.no_grad()
+def test_a_program_sees_statistics_that_the_same_graph_has_updated(ran):
+    def step(m, x):
+        m[1].train()(5 * x + 3)
+        return m.eval()(x)
+
+    model, stock = holding(nn.Sequential(conv(), norm(), conv()), x := image())
+    assert_close(compiled(step)(model, x), step(stock, x))
 
 
 def test_a_compiled_model_can_be_copied_and_is_freed():

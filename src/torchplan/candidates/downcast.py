@@ -16,12 +16,12 @@ from torchplan.candidates import libraries
 from torchplan.candidates.conv.identities import on_one_row
 from torchplan.candidates.conv.problem import PLAIN
 from torchplan.candidates.linear.problem import LinearProblem
+from torchplan.candidates.quantized import MOST_DECODING_ROWS
 from torchplan.native import extension, private
 from torchplan.problem import Layout
 
 _HALF_RANGE = 2.0**15
 _MOST_FEATURES = 2**31 // 127**2
-_MOST_DECODING_ROWS = 8
 
 
 def _must_repeat() -> bool:
@@ -220,7 +220,7 @@ class AtenWeights8(_Bytes):
 
     def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
         on_arm = platform.machine() in ("aarch64", "arm64")
-        fits = on_arm and problem.rows <= _MOST_DECODING_ROWS
+        fits = on_arm and problem.rows <= MOST_DECODING_ROWS
         return "" if fits else "it is made for a few rows on Arm"
 
     def multiply(self, rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from torchplan.problem import Direction, Layout
 INT16 = "int16.gemm"
 
 _NAMES = (INT16, "bfloat16.gemm", "int8.vnni", "int8.gemm", "weights8.gemm", "weights4.gemm")
-_FEWEST_CHANNELS, _MOST_DECODING_ROWS = 16, 8
+_FEWEST_CHANNELS, MOST_DECODING_ROWS = 16, 8
 
 
 class Quantized(Candidate[Any]):
@@ -28,8 +28,8 @@ class Quantized(Candidate[Any]):
     def _doubt(self, rows: int, channels: int) -> str:
         if channels < _FEWEST_CHANNELS:
             return f"under {_FEWEST_CHANNELS} input channels, its vectors are mostly empty"
-        if self.lowers_to.startswith("weights") and rows > _MOST_DECODING_ROWS:
-            return f"over {_MOST_DECODING_ROWS} rows, it is no faster than {INT16}"
+        if self.lowers_to.startswith("weights") and rows > MOST_DECODING_ROWS:
+            return f"over {MOST_DECODING_ROWS} rows, it is no faster than {INT16}"
         return ""
 
 

@@ -86,12 +86,45 @@ class Guards:
         return self._values[source.name]
 
     def _locate(self, guard: Any) -> _Located | None:
-        source, steps = guard.originating_source, list[Any]()
+        source, steps = self._module_before(guard.originating_source)
+        return source and _Located(guard, guard.create_fn_name(), self._value(source), steps)
+
+    def _module_before(self, source: Any) -> tuple[Any, list[Any]]:
+        """The source of the last module on the way, if there is one, and the steps from there."""
+        steps = list[Any]()
         while source is not None and id(self._value(source)) not in self._names:
             steps.insert(0, getattr(source, "member", getattr(source, "index", None)))
             source = getattr(source, "base", None)
-        steps = steps[1:] if steps[:1] == ["__dict__"] else steps
-        return source and _Located(guard, guard.create_fn_name(), self._value(source), steps)
+        return source, steps[1:] if steps[:1] == ["__dict__"] else steps
+
+    def refuse_other_ways(self, planned: tree.Tree, entry: Any) -> None:
+        """For a trace of the real modules. `entry` is the source of the root's handle.
+
+        An argument that happens to be one of its modules or weights may be another next time.
+        """
+        own, known = {*self._names, *planned.weights()}, dict[str, bool]()
+        starts = {f"{entry.name.removesuffix('.stamp.handle')}.layer.module()"}
+        while (entry := getattr(entry, "base", None)) is not None:
+            starts |= {entry.name, f"{entry.name}.module()"}
+
+        def is_from_root(source: Any) -> bool:
+            if source.name not in known:
+                before, steps = self._module_before(getattr(source, "base", None))
+                module, value = before and self._value(before), self._value(source)
+                tables = [vars(module)[it] for it in tree.TABLES] if before else []
+                named = (it.get(getattr(source, "member", "")) for it in tables if not steps)
+                inside = value is module or any(it is value for it in named)
+                inside = inside or any(steps[:1] == [it] for it in tree.TABLES)
+                is_start = source.name in starts and value is planned.modules[""]
+                known[source.name] = is_start or bool(before and inside and is_from_root(before))
+            return known[source.name]
+
+        for guard in self._guards:
+            source = guard.originating_source
+            while source is not None:
+                if id(self._value(source)) in own and not is_from_root(source):
+                    raise CaptureError(f"it reaches a module or weight by {source.name}")
+                source = getattr(source, "base", None)
 
     def refuse_what_is_not_followed(self, real: tree.Tree) -> None:
         """The tracer had copies, so it took a real module that it reached for another object."""

@@ -56,7 +56,7 @@ def export(
         )
     if dynamic not in (None, "all") and not re.fullmatch(r" *-?\d+( *, *-?\d+)* *", dynamic):
         raise UsageError(f"--dynamic takes axes such as 0,2,3, got {dynamic!r}.")
-    axes = dynamic == "all" or (bool(dynamic) and [*map(int, dynamic.split(","))])
+    axes = dynamic == "all" or (bool(dynamic) and [*map(int, str(dynamic).split(","))])
     model, example = options.load(model_name, inputs, False, threads)
     from torchplan.compiling import packaging
 

@@ -4,7 +4,7 @@ AOTInductor takes sizes, strides and dtypes on trust, and would read past a smal
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import msgspec
@@ -52,7 +52,7 @@ def kind_of(tensor: Tensor) -> tuple[str, str]:
 
 def describe(kinds: Sequence[tuple[str, str, Any]]) -> str:
     return " and ".join(
-        f"{'an' if dtype[0] == 'i' else 'a'} {dtype} input of the sizes {format_shape(sizes)} on {device}"
+        f"a{'n' * (dtype[0] == 'i')} {dtype} input of the sizes {format_shape(sizes)} on {device}"
         for dtype, device, sizes in kinds
     )
 
@@ -85,8 +85,12 @@ def _takes(text: str, *given: tuple[str, str, Shape]) -> bool:
     return extension.core.Words(terms.formulas).evaluate(sizes) is not None
 
 
+def takes(text: str, tensors: Iterable[Tensor]) -> bool:
+    return _takes(text, *((*kind_of(it), it.shape) for it in tensors))
+
+
 def admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
-    if not _takes(text, *((*kind_of(it), it.shape) for it in tensors)):
+    if not takes(text, tensors):
         raise _refusal(_parse(text, Terms).described, tensors)
     return [*map(Tensor.copy_, fake_admit_all(tensors, text), map(Tensor.detach, tensors))]
 

@@ -86,10 +86,7 @@ def terms_of(tensors: Sequence[Tensor]) -> admission.Terms:
 
 
 class Assumptions:
-    """Those of an exported graph, whose inputs are `fakes`.
-
-    The tracer takes every size that varies to be 2 or more, and most graphs are right for 1 too.
-    """
+    """Those of an exported graph, whose inputs are `fakes`."""
 
     def __init__(self, fakes: Sequence[Tensor]) -> None:
         self._fakes = fakes
@@ -102,21 +99,19 @@ class Assumptions:
         self._guards = [it for it in guards if "stride()" not in it and "offset()" not in it]
 
     def alike(self) -> list[set[Axis]]:
-        """Groups of axes to change together. Equal sizes may have to stay so, unknown to the tracer."""
+        """Groups of axes to change together. The tracer may not know that equal ones must be."""
         by_size = collections.defaultdict[int, set[Axis]](set)
-        for same in self.symbols.values():
-            by_size[private_compiler.hints(self._fakes[same[0][0]].shape[same[0][1]])].update(same)
+        for (at, axis), *others in self.symbols.values():
+            by_size[private_compiler.hints(self._fakes[at].shape[axis])] |= {(at, axis), *others}
         return [*by_size.values(), *map(set, self.symbols.values())]
 
     def applied_to(self, terms: admission.Terms, ones: set[Axis]) -> admission.Terms:
-        """`ones` are the axes that were found right at the size 1."""
+        """`ones` are the axes along which the graph was found right at the size 1."""
         axes = [(at, axis) for at, it in enumerate(self._fakes) for axis in range(it.dim())]
-        formulas = Formulas([f"L['t{at}'].size()[{axis}]" for at, axis in axes])
-        conditions = []
-        for guard in self._guards:
-            read = {(int(at), int(axis)): it for it, at, axis in _SIZE.findall(guard)}
-            waived = len(read) == 1 and read.keys() <= ones
-            conditions.append(f"({guard}) or {read.popitem()[1]} == 1" if waived else guard)
+        sizes = {(at, axis): f"L['t{at}'].size()[{axis}]" for at, axis in axes}
+        formulas = Formulas([*sizes.values()])
+        conditions = [f"{sizes[it]} >= {2 - (it in ones)}" for it, *_ in self.symbols.values()]
+        conditions += self._guards
         try:
             for condition in conditions:
                 formulas.require(condition)
@@ -150,7 +145,7 @@ class Assumptions:
 
 
 def _simplified(conditions: list[str], now: dict[str, int]) -> list[str]:
-    """For people. Most conditions only keep some image inside the model from having one pixel."""
+    """For people. Most conditions only say that a size is not too small."""
     codes = {it: compile(it, "<guard>", "eval") for it in conditions}
 
     def failing(letter: str, size: int) -> set[str]:
@@ -162,4 +157,4 @@ def _simplified(conditions: list[str], now: dict[str, int]) -> list[str]:
         least = next(it for it in range(1, size + 1) if not failing(letter, it))
         bounds += [f"{letter} >= {least}"] * (least > 1)
         others.update(*(failing(letter, it) for it in (*range(least, least + 64), size << 10)))
-    return bounds + [re.sub(r"^\((.*)\) or \w+ == 1$", r"\1", it) for it in codes if it in others]
+    return bounds + [it for it in codes if it in others]

@@ -90,6 +90,7 @@ def _roots(graph: Graph, values: dict[Node, Any]) -> list[_Root]:
 
 
 def _rewrite(graph: Graph, values: dict[Node, Any], roots: list[_Root], output: Any) -> list[Any]:
+    guards = {it.handle: _guards_on(it, output) for it in roots}
     owned = {key for root in roots for key in root.tree.weights()}
     plain = plain_graph(graph, [node for node, it in values.items() if id(it) in owned], {}, values)
     copies = {it.name: it for it in plain.nodes}
@@ -108,9 +109,18 @@ def _rewrite(graph: Graph, values: dict[Node, Any], roots: list[_Root], output: 
     outer, segments = partition(plain, objection)
     if not segments:
         return []
-    compiled = _take_over_guards(roots, output)
+    compiled = {it.handle: Compiled() for it in roots}
     given = {it.name: it for it in values}
-    emitters = [_emitter(it, given, values, roots, compiled) for it in segments]
+    # What a torch call is given, it may write to. The compiler must then see the program read it.
+    placeholders = outer.find_nodes(op="placeholder")[len(segments) :]
+    shared = {it.name for it in placeholders if any("facts" in user.meta for user in it.users)}
+    weights = {name: id(values[it]) for name, it in given.items() if name not in shared}
+    emitters = [_emitter(it, weights, roots, compiled) for it in segments]
+    for handle, tree in {it.handle: it.tree for it in roots}.items():
+        own = compiled[handle]
+        own.reads = guards[handle].take_over(planned=tree)
+        own.description = own.describe(tree)
+        private_compiler.guard_on(output, handle, "fits", f"g{own.number}")
     _replace(graph, outer, emitters, given)
     handles = {node for node, it in values.items() if "site" in getattr(it, "__dict__", ())}
     for node, value in values.items():
@@ -120,7 +130,7 @@ def _rewrite(graph: Graph, values: dict[Node, Any], roots: list[_Root], output: 
 
 
 def _attribute(root: _Root, number: int, copies: dict[str, Node], values: dict[Node, Any]) -> None:
-    """Gives each call its layer, after the root's number. A planned one is spelt as torch's again."""
+    """Gives each call its layer, after the root's number. A planned one is torch's again."""
     names = {id(module): name for name, module in root.tree.modules.items()}
     for node in root.nodes:
         if (copy := copies.get(node.name)) is None or node.op == "output" or node in values:
@@ -128,7 +138,7 @@ def _attribute(root: _Root, number: int, copies: dict[str, Node], values: dict[N
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         name: Any = ["", *(names[key] for key in stack if key in names)][-1]
         if node.target is emitting.planned_call:
-            handle, *rest = node.args[:4]
+            handle, *rest = list[Any](node.args[:4])
             if (name := names.get(id(site_of(values[handle]).layer.module()))) is None:
                 continue
             copy.target, copy.args = emitting.FUNCTIONS[rest[1]][0], copy.args[4:]
@@ -139,32 +149,29 @@ def _attribute(root: _Root, number: int, copies: dict[str, Node], values: dict[N
         copy.meta["facts"] = facts_of(copy)._replace(layer=f"{number}:{name}")
 
 
-def _take_over_guards(roots: list[_Root], output: Any) -> dict[Node, Compiled]:
-    compiled = {}
-    for handle, tree in {it.handle: it.tree for it in roots}.items():
-        names = {id(module): name for name, module in tree.modules.items()}
-        guards = Guards(output.guards, output.local_scope, output.global_scope, names)
-        own = compiled[handle] = Compiled()
-        own.reads = guards.take_over(planned=tree)
-        own.description = own.describe(tree)
-        private_compiler.guard_on(output, handle, "fits", f"g{own.number}")
-    return compiled
+def _guards_on(root: _Root, output: Any) -> Guards:
+    names = {id(module): name for name, module in root.tree.modules.items()}
+    guards = Guards(output.guards, output.local_scope, output.global_scope, names)
+    guards.refuse_other_ways(root.tree, private_compiler.source_of(root.handle))
+    return guards
 
 
 def _emitter(
     segment: Graph,
-    given: dict[str, Node],
-    values: dict[Node, Any],
+    weights: dict[str, int],
     roots: list[_Root],
     compiled: dict[Node, Compiled],
 ) -> Callable[[Graph, Any], Node]:
-    """Gives what puts the segment's call, with these arguments, into a graph."""
+    """Gives what puts the segment's call, with these arguments, into a graph.
+
+    `weights` has the ids of the inputs that it may take from the model instead.
+    """
     calls = [it for it in segment.nodes if it.op.startswith("call")]
     root = roots[int(facts_of(calls[0]).layer.partition(":")[0])]
     for node in segment.nodes:
         node.meta["facts"] = facts_of(node)._replace(layer=facts_of(node).layer.partition(":")[2])
     signature, places = Signature(segment), {key: at for at, key in enumerate(root.tree.weights())}
-    sources = [places.get(id(values[given[it.name]])) for it in signature.weights]
+    sources = [places.get(weights.get(it.name, 0)) for it in signature.weights]
     number = compiled[root.handle].add(Part(segment, signature, sources))
     passed = [True] * len(signature.inputs) + [it is None for it in sources]
 

@@ -1,7 +1,7 @@
 """Bundler: stands for a segment while a model is exported, and makes its bundle.
 
-A package cannot lower a segment again. So where sizes vary, it gets programs for several, and a call
-takes the nearest whose conditions hold.
+A package cannot lower a segment again. So where sizes vary, it gets programs for several, and a
+call takes the nearest whose conditions hold.
 """
 
 import contextlib
@@ -145,7 +145,7 @@ class Bundler:
         if not self._variants:
             return
         first = self._signature.symbols_in(self._variants[0].arguments)
-        for at, symbols in enumerate(_other_sizes(first)):
+        for at, symbols in enumerate(filter(self._is_possible, _other_sizes(first))):
             wanted = widened and not at
             with contextlib.suppress(Error, RuntimeError, IndexError):  # the model rejects them
                 if len(self._variants) < _MOST_PROGRAMS and (
@@ -163,6 +163,10 @@ class Bundler:
                 )
         del vars(bundle)["loaded"]
         self._bundle = bundle
+
+    def _is_possible(self, symbols: dict[str, int]) -> bool:
+        shapes = {facts_of(it).sizes for it in self._graph.nodes if facts_of(it).shape}
+        return all(size > 0 for shape in shapes for size in evaluated(shape, symbols))
 
     def _made_up(self, symbols: dict[str, int], device: str) -> list[Any]:
         """The example's values, repeated or cut to other sizes."""

@@ -17,7 +17,7 @@ from torchplan.candidate import STOCK, Candidate, original_name
 from torchplan.candidates import OPERATION_OF, is_registered, stock_for, through_front
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.compiling import emitting
-from torchplan.compiling.call import Call
+from torchplan.compiling.call import Call, encoded_options
 from torchplan.compiling.shares import Share, share_of
 from torchplan.compiling.sites import LayerSite
 from torchplan.errors import RuleError
@@ -112,7 +112,7 @@ class Carrier:
         )
         if named or inlined:
             self.fates.append(Fate(layer.name, str(problem), candidate.name))
-            return inlined or functools.partial(_named, named, share)
+            return functools.partial(_named, named, share) if named else inlined
         self._leave_out(layer, problem, candidate)
         return None
 
@@ -139,20 +139,26 @@ class Carrier:
         self.fates.append(fate)
 
 
-class Recurrences(TorchFunctionMode):
-    """Makes an operator of each recurrent layer that is left to stock, which Inductor would unroll
-    for one length."""
+class StockOperators(TorchFunctionMode):
+    """Makes operators of the calls on stock for which Inductor would fix the sizes: recurrent
+    layers, which it unrolls, and adaptive pooling."""
+
+    def __init__(self, dynamic: bool) -> None:
+        self._ops = {"lstm", "gru", "rnn", *["adaptive_avg_pool2d"] * dynamic}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation, result = OPERATION_OF.get(func), NotImplemented
-        if operation and operation.kind == "rnn" and not private.any_autocast():
+        if operation and operation.name in self._ops and not private.any_autocast():
             result = through_front(func, self._dispatch, args, kwargs or {})
         return func(*args, **kwargs or {}) if result is NotImplemented else result
 
     def _dispatch(self, operation: Operation[Any], operands: Operands, options: Any) -> Any:
-        if operands[1] is not None or options.dropout:
-            return NotImplemented
-        return emitting.named_joint(Call(operation.name, candidate=STOCK), operands, options)
+        call = Call(operation.name, encoded_options(options), candidate=STOCK)
+        if operation.kind == "rnn":
+            usual = operands[1] is None and not options.dropout
+        else:
+            usual = operands[0].dim() == 4 and options.size != (1, 1)
+        return _named(call, Share.NONE, operands, options) if usual else NotImplemented
 
 
 def _named(call: Call, share: Share, operands: Operands, options: Options) -> Any:

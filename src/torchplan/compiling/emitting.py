@@ -76,7 +76,7 @@ def _emit(
 
 def chain(call: Call, operands: Operands, layer: Tensor | None) -> Tensor:
     """A held call has copies on both sides. Inductor merges them into the calls between two."""
-    first, second, third = (*operands, None, None)[:3]
+    first, (second, third) = operands[0], (*operands, None, None)[1:3]
     if not call.held:
         return schemas.chain([first], second, third, None, layer, call.text())
     last = torch.channels_last if first.dim() == 4 else torch.channels_last_3d

@@ -51,7 +51,10 @@ class _Capture(NamedTuple):
 
 
 class Replayer:
-    def __init__(self, varying: dynamo.Varying) -> None:
+    """A call changes weights of the `stateful` modules, which are then no constants."""
+
+    def __init__(self, varying: dynamo.Varying, stateful: set[nn.Module]) -> None:
+        self._stateful = stateful
         self.bundlers: list[Bundler] = []
         self._varying, self._replays = varying, False
         self._calls: dict[Router, list[_Capture | None]] = collections.defaultdict(list)
@@ -83,7 +86,7 @@ class Replayer:
         tree, earlier = Tree(arguments["module"]), self._calls[router]
         if router.layer.plan.uncaptured or tree.obstacle() or private.any_autocast():
             return None
-        if None in earlier:
+        if None in earlier or not self._stateful.isdisjoint(tree.modules.values()):
             return None
         for it in filter(None, earlier):
             if (

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchplan.candidate import STOCK, Candidate, Kernel
-from torchplan.candidates import OPERATIONS, candidates_for, is_registered
+from torchplan.candidates import OPERATIONS, candidates_for, is_registered, stock_for
 from torchplan.compiling.call import Call, parse
 from torchplan.errors import RuleError, UsageError
 from torchplan.native import private

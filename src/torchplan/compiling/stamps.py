@@ -82,13 +82,13 @@ class _Fits:
         tree.routers[""].layer.mind_weights()
         look = _Look(guard, {})
         if compiled.describe(tree) == compiled.description:
-            parts, own = compiled.parts.items(), dict(enumerate(tree.weights().values()))
+            parts, own = compiled.parts.items(), dict[Any, Any](enumerate(tree.weights().values()))
             if last and [*map(id, roles)] == [*map(id, last.roles)]:
                 runners = last.runners
             else:
                 layers = Layers(tree.modules, tree.routers)
                 runners = {number: executable(it.graph, layers) for number, it in parts}
-            weights = {number: [*map(own.get, it.weights)] for number, it in parts}
+            weights = {number: [own.get(at) for at in it.weights] for number, it in parts}
             look = _Look(guard, runners, weights, roles)
         self.looks = {n: it for n, it in self.looks.items() if n in _compiled} | {number: look}
         return look

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torchplan.candidate import Candidate
+from torchplan.planning import frontier
 from torchplan.planning.bench import Bench
 from torchplan.planning.terms import Terms
 from torchplan.report.rows import Row
@@ -57,5 +58,5 @@ class Prospects:
         for budget, names in _PRECISIONS.items():
             best = ((row, min(1, *(it.get(name, 1) for name in names))) for row, it in self._rows)
             saved = sum(row.total * (1 - ratio) for row, ratio in best)
-            found.append((budget, round(seconds / max(seconds - saved, seconds / 8), 2)))
+            found.append((budget, round(frontier.gain(seconds, saved), 2)))
         return [it for it in found if it[1] >= _LEAST_GAIN]

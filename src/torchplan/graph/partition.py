@@ -132,12 +132,17 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
         return constant or is_view(node) or facts_of(node).number is not None
 
     def why_not(node: Node) -> str:
+        if (whole := _tuple_in(node)) and (reason := why_not(whole)):
+            return reason
         if not (is_free(node) or node in found):
             return "the executor has no such call"
         if node.meta.get(MUTATES) and not is_free(node):
             return "it writes to a tensor that is used elsewhere"
         return objection(node)
 
+    for node in [*graph.nodes]:  # so that no tuple is a segment's input
+        if (whole := _tuple_in(node)) and whole.op != "placeholder":
+            whole.append(node)
     outer, segments, copies = Graph(), list[Graph](), dict[Node, Node]()
 
     def keep(nodes: Iterable[Node]) -> None:
@@ -169,6 +174,13 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
         between = [all("facts" not in user.meta for user in node.users) for node in nodes]
         segment.output_node().meta[BETWEEN_SEGMENTS] = between
     return Partition(outer, segments)
+
+
+def _tuple_in(node: Node) -> Node | None:
+    """The tuple of tensors, of which the node takes one."""
+    whole: Any = node.target is operator.getitem and node.args[0]
+    takes = isinstance(whole, Node) and type(node.args[1]) is int
+    return whole if takes and facts_of(whole).shape == () else None
 
 
 def is_symbol(node: Node) -> bool:

@@ -165,7 +165,6 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 
 storage_users = find("_C._storage_Use_Count", _assume(0))
-counts_storage_users = "_C._storage_Use_Count" not in absent
 has_storage = find("_C._has_storage", _assume(False))
 tensor_users = find("Tensor._use_count", _assume(0))
 

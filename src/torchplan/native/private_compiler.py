@@ -59,7 +59,7 @@ def wrap_backend(around: Callable[[Any, Any], Any]) -> bool:
     Without this, torch.compile gets one operator for each layer, and nothing is fused.
     """
     tracer = _find("_dynamo.symbolic_convert", "InstructionTranslator.current_tx")
-    output = getattr(tracer and tracer(), "output", None)
+    output: Any = getattr(tracer and tracer(), "output", None)
     if not hasattr(output, "compiler_fn"):
         return False
     if not hasattr(output.compiler_fn, "wrapped_by_torchplan"):
@@ -68,11 +68,15 @@ def wrap_backend(around: Callable[[Any, Any], Any]) -> bool:
     return True
 
 
+def source_of(placeholder: torch.fx.Node) -> Any:
+    return placeholder.meta["grapharg"].source
+
+
 def guard_on(output: Any, placeholder: torch.fx.Node, *attributes: str) -> None:
     """Adds a guard on a constant, reached from the object of which a graph's input is a part."""
     from torch._dynamo import guards, source
 
-    path = placeholder.meta["grapharg"].source.base
+    path = source_of(placeholder).base
     for name in attributes:
         path = source.AttrSource(path, name)
     output.guards.add(path.make_guard(guards.GuardBuilder.CONSTANT_MATCH))
@@ -83,7 +87,8 @@ def assuming_nothing(tensor: Tensor) -> contextlib.AbstractContextManager[Any]:
 
     Without this, graphs are made again more often, and packages refuse more sizes.
     """
-    sizes = next((it.node.shape_env for it in tensor.shape if isinstance(it, torch.SymInt)), None)
+    shape: Any = tensor.shape
+    sizes = next((it.node.shape_env for it in shape if isinstance(it, torch.SymInt)), None)
     return sizes.suppress_guards() if sizes else contextlib.nullcontext()
 
 
@@ -171,24 +176,34 @@ def quick_package_loader() -> Any:
     return private.find("_C._aoti.AOTIModelPackageLoader")
 
 
-def as_package(loader: Any) -> Callable[..., Any]:
+def as_package(loader: Any, constants: list[str] | None) -> Callable[..., Any]:
     """Takes the model's arguments, and gives its results in their containers."""
     from torch.utils import _pytree as pytree
 
     inputs, outputs = map(pytree.treespec_loads, loader.get_call_spec())
-    keywords = inputs.child(1).context
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        if kwargs.keys() != {*keywords} or len(args) != inputs.child(0).num_children:
+        try:
+            leaves = inputs.flatten_up_to((args, kwargs))
+        except ValueError as error:
             raise UsageError(
-                f"The package takes {inputs.child(0).num_children} positional arguments and the "
-                f"keywords {keywords}, as its example had. It got {len(args)} and {[*kwargs]}."
+                f"A package takes its arguments as its example had them. {error}"
+            ) from None
+        if constants not in (None, given := constants_in(leaves)):
+            raise UsageError(
+                f"Beside its tensors, the package was exported for the arguments {constants}, and "
+                f"got {given}. Export it again, or make them tensors."
             )
-        leaves = pytree.tree_leaves((args, [kwargs[it] for it in keywords]))
         results = loader.boxed_run([it for it in leaves if isinstance(it, Tensor)])
         return pytree.tree_unflatten(results, outputs)
 
     return run
+
+
+def constants_in(arguments: Any) -> list[str]:
+    from torch.utils import _pytree as pytree
+
+    return [repr(it) for it in pytree.tree_leaves(arguments) if not isinstance(it, Tensor)]
 
 
 def check_packages_with(package_module: Any, check: Callable[[Any], None]) -> None:

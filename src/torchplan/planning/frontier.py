@@ -26,7 +26,7 @@ class Move(NamedTuple):
 
 
 _FULL = Option("", 0.0, 0.0)
-_LEAST_VARIANCE = 1e-30
+_LEAST_VARIANCE, _MOST_GAIN = 1e-30, 8
 _FEWEST, _DEVIATIONS = 3, 3
 _UNTOUCHED = 100  # an error so many times below the largest has met no narrow layer
 _SHIFT = 6  # deviations. It is twice the above, since a few examples give a poor estimate of one
@@ -58,6 +58,11 @@ def after(moves: Sequence[Move], count: int) -> dict[Any, Option]:
 
 def variance_after(moves: Sequence[Move], count: int) -> float:
     return sum(it.variance for it in after(moves, count).values())
+
+
+def gain(seconds: float, saved: float) -> float:
+    """By the layers' own times, which together may come to more than the whole's."""
+    return seconds / max(seconds - saved, seconds / _MOST_GAIN)
 
 
 def rare(errors: Sequence[float]) -> float:

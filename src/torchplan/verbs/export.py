@@ -18,6 +18,7 @@ from torchplan.compiling import axes, packaging
 from torchplan.compiling.axes import Arguments
 from torchplan.compiling.package import Package
 from torchplan.errors import FallbackWarning, UsageError
+from torchplan.native import private_sizes
 from torchplan.tuning.snapshot import Snapshot
 from torchplan.verbs.exporter import Exporter, as_example
 
@@ -43,10 +44,9 @@ def export(
         )
         snapshot.rewind()
         exporter = Exporter(model, arguments, wanted, snapshot.rewind)
-        program, fates = exporter.trace()
-        takes = exporter.restrict(program, insists=not isinstance(dynamic, bool))
-        with _replacing(target) as draft:
-            packaging.build(program, draft, exporter.metadata(program, fates))
+        with _replacing(target) as draft, private_sizes.for_any_size():
+            program, fates = exporter.trace()
+            takes = exporter.build(program, fates, not isinstance(dynamic, bool), draft)
             difference = exporter.try_out(draft)
 
     carried = tuple(fate for fate in fates if not fate.reason)

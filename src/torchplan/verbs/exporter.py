@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,18 @@ from torch.overrides import BaseTorchFunctionMode
 
 from torchplan import accuracy
 from torchplan.attaching.attach import router_of, suspended
-from torchplan.compiling import admission, axes, capturing, schemas
+from torchplan.compiling import admission, axes, capturing, packaging, schemas
 from torchplan.compiling.axes import Arguments, Axis
-from torchplan.compiling.carrying import Carrier, Fate, Recurrences
+from torchplan.compiling.carrying import Carrier, Fate, StockOperators
 from torchplan.compiling.replaying import Replayer
 from torchplan.errors import Error, ExampleError, summarize
-from torchplan.native import private
+from torchplan.native import private, private_compiler
 from torchplan.trees import tensors_in
 from torchplan.verbs import load
 
 _SUSPICIOUS = {torch.float16: 0.1, torch.bfloat16: 0.2}  # as a share of the largest output
 _SUSPICIOUS_OTHERWISE = 1e-2
+_MOST_BUILDS = 3
 
 
 @contextlib.contextmanager
@@ -40,6 +42,25 @@ def _results(function: Callable[..., Any], arguments: Arguments) -> list[Tensor]
     return [it.clone() for it in tensors_in(function(*arguments[0], **arguments[1]))]
 
 
+def _watch_state(model: nn.Module) -> Callable[[], set[nn.Module]]:
+    """Gives what finds the modules whose own weights have been changed or replaced since."""
+
+    def own(module: nn.Module) -> list[Tensor]:
+        return [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+
+    def marks(module: nn.Module) -> list[tuple[int, int]]:
+        return [(id(it), private.version(it)) for it in own(module)]
+
+    before = {it: (marks(it), own(it)) for it in model.modules()}  # which keeps the ids taken
+    values = {it: [each.clone() for each in it.buffers(recurse=False)] for it in before}
+
+    def has_changed(module: nn.Module) -> bool:
+        now = [*module.buffers(recurse=False)]  # a batch norm raises no version
+        return marks(module) != before[module][0] or accuracy.joint_error(now, values[module]) > 0
+
+    return lambda: {*filter(has_changed, before)}
+
+
 class Exporter:
     """`rewind` puts the model's state and the generators back."""
 
@@ -50,14 +71,17 @@ class Exporter:
         tensors = [*tensors_in(example)]
         # The tracer would fix a size of 1.
         self._widened = {it: 2 for it in varying if tensors[it[0]].shape[it[1]] == 1}
-        state = [private.version(it) for it in model.state_dict().values() if torch.is_tensor(it)]
+        stateful = _watch_state(model)
         with as_example():
             self._expected = _results(model, copies := axes.resized(example, {}))
+            self._stateful = stateful()
+            rewind()
+            for device in {torch.device("cpu"), *(it.device for it in tensors)}:
+                torch.rand(1, device=device)  # so that a random model gives other results
             again = _results(model, axes.resized(example, {}))
         self._written = [private.version(it) > 1 for it in tensors_in(copies)]
         self._repeats = accuracy.joint_error(again, self._expected) == 0
-        after = [private.version(it) for it in model.state_dict().values() if torch.is_tensor(it)]
-        self._is_pure = self._repeats and state == after
+        self._ones: set[Axis] | None = None
         self._terms = axes.terms_of([*tensors_in(axes.resized(example, self._widened))])
 
     def allowance(self) -> float:
@@ -75,7 +99,7 @@ class Exporter:
                 return [*range(tensor.dim())] if self._varying else []
             return [axis for own, axis in self._varying if own == at]
 
-        carrier, replayer = Carrier(bool(self._varying)), Replayer(varying)
+        carrier, replayer = Carrier(bool(self._varying)), Replayer(varying, self._stateful)
         self._rewind()
         complaint = "The model rejects the example" + " with 2 for its dynamic sizes of 1." * bool(
             self._widened
@@ -110,8 +134,10 @@ class Exporter:
         with (
             self._model.register_forward_pre_hook(admit, with_kwargs=True, prepend=True),
             as_example("torch.export cannot trace the model.", hint),
-            Recurrences(),
+            StockOperators(bool(self._varying)),
+            warnings.catch_warnings(),
         ):
+            warnings.filterwarnings("ignore", "The tensor attributes? .*_flat_weights")  # an RNN's
             return torch.export.export(
                 self._model,
                 *arguments,
@@ -119,7 +145,7 @@ class Exporter:
                 strict=False,
             )
 
-    def restrict(self, program: Any, insists: bool) -> str:
+    def _restrict(self, program: Any, insists: bool) -> str:
         """Has the program refuse the sizes that it is not right for. Gives those that it takes."""
         if not (admits := program.graph.find_nodes(op="call_function", target=schemas.admit_all)):
             return ""
@@ -128,31 +154,37 @@ class Exporter:
         if refused := sorted(fixed if insists else fixed & self._widened.keys()):
             at, axis = refused[0]
             raise ExampleError(
-                f"The model's code fixes the size of axis {axis} of input {at}, so a package cannot "
-                "let it vary. Leave it out of `dynamic`."
+                f"The model's code, or the compiler's for it, fixes the size of axis {axis} of "
+                f"input {at}, so a package cannot let it vary. Leave it out of `dynamic`."
             )
-        usual = self._error(program, self._widened)
+        if self._ones is None:
+            self._ones = self._right_at_one(program, assumed.alike())
+        terms = assumed.applied_to(self._terms, self._ones)
+        if not admission.takes(terms.text(), tensors_in(self._example)):
+            raise ExampleError(
+                "The model treats a size of 1 otherwise than larger ones, so no package takes "
+                "both. Give an example with 2 or more along each dynamic axis."
+            )
+        admits[0].update_arg(1, terms.text())
+        program.graph_module.recompile()
+        return terms.described
+
+    def _right_at_one(self, program: Any, groups: list[set[Axis]]) -> set[Axis]:
+        """Operators are traced for sizes of 2 or more. A few differ at 1, as `squeeze` does."""
+        usual = self._error(program, self._widened) if groups else 0
         limit, ones = max(self.allowance(), 3 * usual if usual < math.inf else 0), set[Axis]()
-        for same in assumed.alike():
+        for same in groups:
             if (
                 not ones >= same
                 and self._error(program, self._widened | dict.fromkeys(same, 1)) <= limit
             ):
                 ones |= same
-        if not ones >= self._widened.keys():
-            raise ExampleError(
-                "The model treats a size of 1 otherwise than larger ones, so no package takes both. "
-                "Give an example with 2 or more along each dynamic axis."
-            )
-        terms = assumed.applied_to(self._terms, ones)
-        admits[0].update_arg(1, terms.text())
-        program.graph_module.recompile()
-        return terms.described
+        return ones
 
     def _error(self, program: Any, sizes: dict[Axis, int]) -> float:
         """Against stock, on the example at other sizes."""
-        self._rewind()
         try:
+            self._rewind()
             with suspended(self._model):
                 expected = _results(self._model, axes.resized(self._example, sizes))
             self._rewind()
@@ -165,7 +197,19 @@ class Exporter:
             return 0 if [it.shape for it in actual] == [it.shape for it in expected] else math.inf
         return accuracy.joint_error(actual, expected)
 
-    def metadata(self, program: Any, fates: list[Fate]) -> dict[str, str]:
+    def build(self, program: Any, fates: list[Fate], insists: bool, path: Path) -> str:
+        """The compiler may assume more about the sizes. It then builds again, to check that too."""
+        takes, metadata = self._restrict(program, insists), self._metadata(program, fates)
+        admits = program.graph.find_nodes(op="call_function", target=schemas.admit_all)
+        for _ in range(_MOST_BUILDS):
+            built_with = [it.args[1] for it in admits]
+            packaging.build(program, path, metadata)
+            takes = self._restrict(program, insists)
+            if built_with == [it.args[1] for it in admits]:
+                return takes
+        raise Error("The compiler keeps assuming more about the sizes. Make fewer axes dynamic.")
+
+    def _metadata(self, program: Any, fates: list[Fate]) -> dict[str, str]:
         choices = [it._asdict() for it in fates]
         inputs = [
             {"sizes": it.shape, "dtype": admission.kind_of(it)[0], "device": it.device.type}
@@ -176,8 +220,12 @@ class Exporter:
         except Exception:
             inputs = []
         self._rewind()
-        warm_up = json.dumps(inputs if self._is_pure else [])
-        return {"torchplan.choices": json.dumps(choices), load.WARM_UP: warm_up}
+        warm_up = json.dumps(inputs if self._repeats and not self._stateful else [])
+        return {
+            "torchplan.choices": json.dumps(choices),
+            load.WARM_UP: warm_up,
+            load.CONSTANTS: json.dumps(private_compiler.constants_in(self._example)),
+        }
 
     def try_out(self, package: Path) -> float | None:
         """The difference from the model on the example, unless its results are random."""

@@ -12,9 +12,9 @@ from torchplan.compiling import seal
 from torchplan.errors import Error, PlanError, UsageError, summarize
 from torchplan.native import private_compiler
 
-WARM_UP = (
-    "torchplan.warm_up"  # a key of a package's metadata: inputs on which a run changes nothing
-)
+# Keys of a package's metadata.
+WARM_UP = "torchplan.warm_up"  # inputs on which a run changes nothing
+CONSTANTS = "torchplan.constants"  # the example's arguments that are no tensors
 
 
 def load_package(
@@ -37,11 +37,12 @@ def load_package(
         raise Error("This torch has no AOTInductor that torchplan knows. Use torch 2.11 to 2.14.")
     try:
         loader = open_package(str(file), "model", False, runners, -1)
-        if inputs := warm_up and json.loads(loader.get_metadata().get(WARM_UP, "[]")):
+        metadata = loader.get_metadata()
+        if inputs := warm_up and json.loads(metadata.get(WARM_UP, "[]")):
             loader.boxed_run([*map(zeros, inputs)])
     except RuntimeError as error:
         raise PlanError(f"Cannot load the package {str(file)!r}. {summarize(error)}") from error
-    return private_compiler.as_package(loader)
+    return private_compiler.as_package(loader, json.loads(metadata.get(CONSTANTS, "null")))
 
 
 def zeros(like: dict[str, Any]) -> torch.Tensor:

@@ -165,9 +165,8 @@ class Search:
         return frontier.furthest(most, passes), worst
 
     def _gain(self, count: int) -> float:
-        """By the layers' own times, which together may come to more than the whole's."""
         saved = sum(it.saving for it in frontier.after(self._moves, count).values())
-        return self._seconds / max(self._seconds - saved, self._seconds / 8)
+        return frontier.gain(self._seconds, saved)
 
     def _verify(self, count: int, held_out: int, aim: float, probed: dict[int, float]) -> None:
         """In programs, as it will run. They add in another order, which moves each rounding."""
