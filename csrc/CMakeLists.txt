@@ -10,7 +10,7 @@ target_compile_features(torchplan_core PUBLIC cxx_std_17)
 set_target_properties(torchplan_core PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
 if(TORCHPLAN_SANITIZE)
   string(REPLACE ON address sanitizer ${TORCHPLAN_SANITIZE})
-  set(sanitize -fsanitize=${sanitizer} -fno-omit-frame-pointer)
+  set(sanitize -fsanitize=${sanitizer} -fno-omit-frame-pointer -O1)  # -O3 takes ten minutes
   target_compile_options(torchplan_core PUBLIC ${sanitize})
   target_link_options(torchplan_core PUBLIC ${sanitize})
 endif()

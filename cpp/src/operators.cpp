@@ -151,6 +151,7 @@ Tensors program(at::TensorList inputs, at::IntArrayRef numbers, at::IntArrayRef 
                 const at::Tensor& bundle) {
   const at::NoGradGuard no_grad;
   const auto call = call_in(bundle, numbers.slice(1));
+  if (!inputs.empty() && !inputs.back().numel()) inputs = inputs.slice(0, inputs.size() - 1);
   if (inputs.size() != call->inputs.size()) damaged("a program has other inputs");
   Tensors arguments;
   for (Given each : inputs) arguments.push_back(laid_out(each, call->inputs[arguments.size()]));
@@ -201,8 +202,11 @@ Tensors admit_all(at::TensorList inputs, std::string_view text) {
   const at::NoGradGuard no_grad;
   Tensors copies;
   for (Given it : inputs) {
-    const Sizes order = kinds[copies.size()]["order"].integers();
-    copies.push_back(at::empty_permuted(it.sizes(), order, it.options()).copy_(it));
+    const Json& kind = kinds[copies.size()];
+    copies.push_back(
+        kind["copied"].flag(true)
+            ? at::empty_permuted(it.sizes(), kind["order"].integers(), it.options()).copy_(it)
+            : it.new_empty({0}));
   }
   return copies;
 }

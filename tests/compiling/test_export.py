@@ -137,7 +137,7 @@ def exported(model, example, monkeypatch, tmp_path, **options):
         path.touch()
 
     monkeypatch.setattr(packaging, "build", build)
-    monkeypatch.setattr(load, "load_package", lambda _: graphs[0])
+    monkeypatch.setattr(load, "load_package", lambda *_, **__: graphs[0])
     return torchplan.export(model, example, tmp_path / "model.pt2", **options), graphs[0]
 
 
@@ -200,9 +200,10 @@ def test_so_it_is_where_an_operator_does_or_only_some_such_inputs_are(monkeypatc
     def forward(m, x):
         return -m.conv(x) if x.shape[0] == 1 and x.shape[3] > 16 else m.conv(x)
 
-    for function in (forward, lambda m, x: m.conv(x).squeeze()):
-        model = holding(Call(function, conv=conv()), image())[0]
-        assert "A >= 2" in exported(model, image(), monkeypatch, tmp_path, dynamic=[0, 3])[0].takes
+    model, _ = holding(Call(lambda m, x: m.conv(x).squeeze(), conv=conv()), image())
+    assert "A >= 2" in torchplan.export(model, image(), tmp_path / "a.pt2", dynamic=[0]).takes
+    model, _ = holding(Call(forward, conv=conv()), image())
+    assert "A >= 2" in exported(model, image(), monkeypatch, tmp_path, dynamic=[0, 3])[0].takes
 
 
 @torch.no_grad()

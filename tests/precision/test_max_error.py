@@ -89,6 +89,21 @@ def test_the_budget_goes_where_it_costs_least_and_holds_on_unseen_inputs():
     assert "max_error 0.002" in str(plan) and "int8.gemm" in str(plan)
 
 
+def test_outputs_that_shift_together_are_judged_as_if_they_did_not():
+    def forward(m, x, shift):
+        y = m.inner(x)
+        return y + shift * y.abs().max().round()
+
+    model, budget = Call(forward, inner=Branches()).eval(), 0.003
+    examples = [(x, torch.tensor(4.0 + at)) for at, x in enumerate(inputs())]
+    stock = copy.deepcopy(model)
+    torchplan.tune(model, *examples, max_error=budget)
+    with torch.no_grad():
+        unseen = [(x, torch.tensor(0.0)) for x in inputs()]
+        errors = [relative_error(model(*it), stock(*it)) for it in unseen]
+    assert 1e-5 < max(errors) <= 2 * budget
+
+
 def test_a_larger_budget_never_gives_a_slower_plan():
     model, examples = Branches(), inputs()
     gains = [tuned(it, model, examples)[2].outcome.bound.gain for it in (5e-4, 0.002, 0.02, 0.2)]

@@ -23,6 +23,7 @@ class Input(msgspec.Struct, frozen=True):
     dtype: str
     device: str
     order: Shape  # of the axes in memory, the outermost first
+    copied: bool = True  # or else its readers check it too, and wait for an empty tensor
 
 
 class Terms(msgspec.Struct, frozen=True):
@@ -92,12 +93,15 @@ def takes(text: str, tensors: Iterable[Tensor]) -> bool:
 def admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
     if not takes(text, tensors):
         raise _refusal(_parse(text, Terms).described, tensors)
-    return [*map(Tensor.copy_, fake_admit_all(tensors, text), map(Tensor.detach, tensors))]
+    copies = zip(fake_admit_all(tensors, text), tensors, strict=True)
+    return [copy.copy_(it.detach()) if copy.numel() else copy for copy, it in copies]
 
 
 def fake_admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
     return [
         torch.empty_permuted(it.shape, own.order, dtype=it.dtype, device=it.device)
+        if own.copied
+        else it.new_empty(0)
         for it, own in zip(tensors, _parse(text, Terms).inputs, strict=True)
     ]
 

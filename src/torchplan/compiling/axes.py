@@ -5,10 +5,12 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
+from torch.fx import Node
 
-from torchplan.compiling import admission
+from torchplan.compiling import admission, schemas
 from torchplan.errors import ExampleError, UsageError
 from torchplan.graph.strided import order_of
 from torchplan.graph.words import Formulas
@@ -85,11 +87,30 @@ def terms_of(tensors: Sequence[Tensor]) -> admission.Terms:
     return admission.Terms(admission.FORMAT, inputs)
 
 
-class Assumptions:
-    """Those of an exported graph, whose inputs are `fakes`."""
+def without_needless_copies(admit: Node, terms: admission.Terms) -> admission.Terms:
+    """A program checks its inputs, and takes any strides. So it can read the caller's own."""
+    originals: Any = admit.args[0]
+    inputs, waits = [*terms.inputs], set[Node]()
+    for copy in admit.users:
+        at: Any = copy.args[1]
+        if all(it.target in (schemas.program, torch.ops.aten.sym_size.int) for it in copy.users):
+            inputs[at] = msgspec.structs.replace(inputs[at], copied=False)
+            waits.add(copy)
+            for user in copy.replace_all_uses_with(originals[at]):
+                tensors: Any = user.args[0]
+                if user.target is schemas.program and tensors[-1] not in waits:
+                    user.update_arg(0, [*tensors, copy])
+    terms = msgspec.structs.replace(terms, inputs=inputs)
+    admit.update_arg(1, terms.text())
+    return terms
 
-    def __init__(self, fakes: Sequence[Tensor]) -> None:
-        self._fakes = fakes
+
+class Assumptions:
+    """Those of an exported graph, whose inputs go through `admit`."""
+
+    def __init__(self, admit: Node) -> None:
+        inputs: Any = admit.args[0]
+        self._fakes = fakes = [it.meta["val"] for it in inputs]
         self.symbols: dict[str, list[Axis]] = {}  # axes that have the same size
         for at, fake in enumerate(fakes):
             for axis, size in enumerate(fake.shape):
@@ -146,15 +167,14 @@ class Assumptions:
 
 def _simplified(conditions: list[str], now: dict[str, int]) -> list[str]:
     """For people. Most conditions only say that a size is not too small."""
-    codes = {it: compile(it, "<guard>", "eval") for it in conditions}
 
     def failing(letter: str, size: int) -> set[str]:
         values = now | {letter: size}
-        return {it for it, code in codes.items() if not private_compiler.holds(code, **values)}
+        return {it for it in conditions if not private_compiler.holds(it, **values)}
 
     bounds, others = list[str](), set[str]()
     for letter, size in now.items():
         least = next(it for it in range(1, size + 1) if not failing(letter, it))
         bounds += [f"{letter} >= {least}"] * (least > 1)
         others.update(*(failing(letter, it) for it in (*range(least, least + 64), size << 10)))
-    return bounds + [it for it in codes if it in others]
+    return bounds + [it for it in dict.fromkeys(conditions) if it in others]

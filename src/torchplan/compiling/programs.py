@@ -80,6 +80,7 @@ class _Loaded:
         return call, inputs, outputs, call.scratch_floats(threads)
 
     def run(self, inputs: list[Tensor], sizes: tuple[int, ...], results: list[int]) -> list[Tensor]:
+        inputs = inputs[: len(inputs) - (not inputs[-1].numel())]  # which is from `admit`
         key = sizes, (threads := get_num_threads())
         if not (prepared := self._calls.get(key)):
             self._calls = self._calls if len(self._calls) < _MOST_CALLS else {}

@@ -105,10 +105,16 @@ def input_guards(fakes: Sequence[Any]) -> list[str]:
     return size_guards(fakes[0].fake_mode.shape_env, fakes, sources)
 
 
-def holds(guard: Any, **values: Any) -> bool:
+@functools.lru_cache(1024)
+def _as_question(guard: str) -> Any:
+    return compile(f"bool({guard})", "<guard>", "eval")
+
+
+def holds(guard: str, **values: Any) -> bool:
+    """On symbols, this counts as a question of the model's own."""
     from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 
-    return bool(eval(guard, dict(SYMPY_INTERP), values))
+    return eval(_as_question(guard), dict(SYMPY_INTERP), values)
 
 
 def hints(value: Any) -> Any:

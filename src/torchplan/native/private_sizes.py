@@ -59,7 +59,9 @@ def for_any_size() -> Iterator[None]:
 
     with contextlib.ExitStack() as stack:
         if hasattr(_config, "backed_size_oblivious"):
-            stack.enter_context(_config.patch(backed_size_oblivious=True))
+            stack.enter_context(
+                _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
+            )
             stack.enter_context(
                 mock.patch.object(symbolic_shapes.ShapeEnv, "evaluate_expr", assuming_two)
             )

@@ -81,7 +81,7 @@ class Exporter:
             again = _results(model, axes.resized(example, {}))
         self._written = [private.version(it) > 1 for it in tensors_in(copies)]
         self._repeats = accuracy.joint_error(again, self._expected) == 0
-        self._ones: set[Axis] | None = None
+        self._ones = set(varying)  # the axes that may have the size 1
         self._terms = axes.terms_of([*tensors_in(axes.resized(example, self._widened))])
 
     def allowance(self) -> float:
@@ -149,7 +149,7 @@ class Exporter:
         """Has the program refuse the sizes that it is not right for. Gives those that it takes."""
         if not (admits := program.graph.find_nodes(op="call_function", target=schemas.admit_all)):
             return ""
-        assumed = axes.Assumptions([it.meta["val"] for it in admits[0].args[0]])
+        assumed = axes.Assumptions(admits[0])
         fixed = self._varying.difference(*assumed.symbols.values())
         if refused := sorted(fixed if insists else fixed & self._widened.keys()):
             at, axis = refused[0]
@@ -157,8 +157,6 @@ class Exporter:
                 f"The model's code, or the compiler's for it, fixes the size of axis {axis} of "
                 f"input {at}, so a package cannot let it vary. Leave it out of `dynamic`."
             )
-        if self._ones is None:
-            self._ones = self._right_at_one(program, assumed.alike())
         terms = assumed.applied_to(self._terms, self._ones)
         if not admission.takes(terms.text(), tensors_in(self._example)):
             raise ExampleError(
@@ -169,26 +167,27 @@ class Exporter:
         program.graph_module.recompile()
         return terms.described
 
-    def _right_at_one(self, program: Any, groups: list[set[Axis]]) -> set[Axis]:
+    def _right_at_one(self, package: Path, groups: list[set[Axis]]) -> set[Axis]:
         """Operators are traced for sizes of 2 or more. A few differ at 1, as `squeeze` does."""
-        usual = self._error(program, self._widened) if groups else 0
+        usual = self._error(package, self._widened) if groups else 0
         limit, ones = max(self.allowance(), 3 * usual if usual < math.inf else 0), set[Axis]()
         for same in groups:
             if (
                 not ones >= same
-                and self._error(program, self._widened | dict.fromkeys(same, 1)) <= limit
+                and self._error(package, self._widened | dict.fromkeys(same, 1)) <= limit
             ):
                 ones |= same
         return ones
 
-    def _error(self, program: Any, sizes: dict[Axis, int]) -> float:
+    def _error(self, package: Path, sizes: dict[Axis, int]) -> float:
         """Against stock, on the example at other sizes."""
         try:
             self._rewind()
             with suspended(self._model):
                 expected = _results(self._model, axes.resized(self._example, sizes))
             self._rewind()
-            actual = _run(program, axes.resized(self._example, sizes))
+            run = load.load_package(package, warm_up=False)
+            actual = _results(run, axes.resized(self._example, sizes))
         except Exception:
             return math.inf
         finally:
@@ -198,12 +197,17 @@ class Exporter:
         return accuracy.joint_error(actual, expected)
 
     def build(self, program: Any, fates: list[Fate], insists: bool, path: Path) -> str:
-        """The compiler may assume more about the sizes. It then builds again, to check that too."""
-        takes, metadata = self._restrict(program, insists), self._metadata(program, fates)
+        """It builds again if the package turns out to take fewer sizes than was thought."""
         admits = program.graph.find_nodes(op="call_function", target=schemas.admit_all)
-        for _ in range(_MOST_BUILDS):
+        for admit in admits:
+            self._terms = axes.without_needless_copies(admit, self._terms)
+        program.graph_module.recompile()
+        takes, metadata = self._restrict(program, insists), self._metadata(program, fates)
+        for attempt in range(_MOST_BUILDS):
             built_with = [it.args[1] for it in admits]
             packaging.build(program, path, metadata)
+            for admit in () if attempt else admits:
+                self._ones = self._right_at_one(path, axes.Assumptions(admit).alike())
             takes = self._restrict(program, insists)
             if built_with == [it.args[1] for it in admits]:
                 return takes
