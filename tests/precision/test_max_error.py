@@ -245,7 +245,7 @@ def test_a_processor_without_the_instructions_gets_a_more_precise_candidate(tmp_
     _, model, plan = tuned(0.2)
     plan.save(path := tmp_path / "plan.json")
     path.write_text(path.read_text().replace("int8.gemm", "int8.vnni"))
-    monkeypatch.setattr(extension, "has", lambda _: False)
+    monkeypatch.setattr(extension, "kernels", [*extension.kernel_sets.values()][-1])
     with pytest.warns(torchplan.FallbackWarning, match="VNNI instructions. More precise"):
         torchplan.apply(model, path)
     assert set(precisions(model).values()) == {"int16"}

@@ -7,10 +7,12 @@ import torch.nn.functional as F
 from torchplan.accuracy import relative_error
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.native import extension
-from torchplan.native.conv import QUANTIZED, Blocking, Geometry, NativeConv
+from torchplan.native.conv import Blocking, Geometry, NativeConv
 from torchplan.rules import DEFAULT_TOLERANCE
 
 pytestmark = pytest.mark.native
+
+QUANTIZED = ("int16", "int16_vnni", "int8", "int8_vnni", "weights8", "weights4", "bfloat16")
 
 
 def linear(kernel, x, weight, kernels):

@@ -205,7 +205,8 @@ class OnednnInt8(_Bytes):
 
     def multiply(self, rows: Tensor, weight: Tensor, scales: Tensor) -> Tensor:
         values, own = _in_bytes(rows)
-        return (private.int8_product(values, weight.T) * scales).mul_(own)
+        columns = weight.T if weight.shape[1] > 1 else weight.view(1, -1)  # or oneDNN misreads it
+        return (private.int8_product(values, columns) * scales).mul_(own)
 
 
 class AtenWeights8(_Bytes):

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel
+from torchplan.candidate import Kernel, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.identities import Library, Steps, on_one_row
@@ -46,6 +46,8 @@ class Plain(_Reordering):
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         yield from libraries.onednn_refusals(problem)
         yield from _output_padding_refusals(problem)
+        if problem.transposed and problem.direction == "forward":
+            yield from needs("dtype", "float32", problem.dtype)
 
     def scatter(
         self, image: Tensor, weight: Tensor, bias: Any, steps: Steps, extra: Shape
