@@ -10,57 +10,95 @@ from models import build
 from torch import Tensor, nn
 
 import torchplan
-from torchplan.accuracy import relative_error
+from torchplan.accuracy import joint_error
 from torchplan.machine import Machine
+from torchplan.trees import tensors_in
 
-# The batch, the side of the image, and whether the input is what is trained.
+# The batch, and the side of an image or the number of tokens.
 STEPS = {
-    "resnet18": (16, 128, False),
-    "unet": (4, 128, False),
-    "vgg19": (1, 256, True),
-    "mobilenet_v2": (16, 128, False),
-    "convnext_tiny": (8, 128, False),
+    "resnet18": (16, 128),
+    "unet": (4, 128),
+    "resnet50": (8, 128),
+    "mobilenet_v2": (16, 128),
+    "efficientnet_b0": (16, 128),
+    "convnext_tiny": (8, 128),
+    "yolo11n": (4, 320),
+    "minilm": (16, 64),
 }
+PRETRAINED = {"minilm": "sentence-transformers/all-MiniLM-L6-v2"}
+
+
+class LowRank(nn.Module):
+    """LoRA around a frozen layer."""
+
+    def __init__(self, frozen: nn.Linear) -> None:
+        super().__init__()
+        self.frozen, self.dropout = frozen, nn.Dropout(0.05)
+        self.down = nn.Linear(frozen.in_features, 8, bias=False)
+        self.up = nn.Linear(8, frozen.out_features, bias=False)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.frozen(x) + self.up(self.down(self.dropout(x))) * 2.0
 
 
 def prepared(name: str) -> tuple[nn.Module, Tensor]:
-    batch, side, trains_input = STEPS.get(name, (8, 128, False))
-    model, x = build(name, batch, side)
-    model.train(not trains_input).requires_grad_(not trains_input)
-    return model, x.requires_grad_(trains_input)
+    """After a `+`, the name may say what is trained: lora, input or head."""
+    name, _, trained = name.partition("+")
+    batch, size = STEPS.get(name, (16, 64) if name.startswith("hf:") else (8, 128))
+    if name in PRETRAINED or name.startswith("hf:"):
+        import transformers
+
+        torch.manual_seed(0)
+        source = PRETRAINED.get(name, name.removeprefix("hf:"))
+        model = transformers.AutoModel.from_pretrained(source, dtype=torch.float32, use_cache=False)
+        x = torch.randint(1000, 20000, (batch, size))
+    else:
+        model, x = build(name, batch, size)
+    model.requires_grad_(not trained)
+    for module in [*model.modules()] if trained == "lora" else ():
+        for part in {"query", "value", "q_proj", "v_proj"} & dict(module.named_children()).keys():
+            setattr(module, part, LowRank(getattr(module, part)))
+    if trained == "head":
+        [it for it in model.modules() if isinstance(it, nn.Linear)][-1].requires_grad_()
+    return model.train(trained in ("", "lora")), x.requires_grad_(trained == "input")
 
 
-def stepper(model: nn.Module, x: Tensor) -> Callable[[], Tensor]:
+def stepper(model: nn.Module, x: Tensor) -> Callable[[], list[Tensor]]:
     x = x.detach().requires_grad_(x.requires_grad)
 
-    def step() -> Tensor:
+    def step() -> list[Tensor]:
         torch.manual_seed(0)
         model.zero_grad()
         x.grad = None
-        output = model(x)
-        output.square().mean().backward()
-        return output.detach()
+        outputs = [it for it in tensors_in(model(x)) if it.requires_grad]
+        torch.autograd.backward([it.square().mean() for it in outputs])
+        return [it.detach() for it in outputs]
 
     return step
 
 
 def in_channels_last(model: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
     layout = torch.channels_last
-    return copy.deepcopy(model).to(memory_format=layout), x.contiguous(memory_format=layout)
+    twin = copy.deepcopy(model).to(memory_format=layout)
+    return twin, x.contiguous(memory_format=layout) if x.dim() == 4 else x
 
 
 @click.command(help=__doc__)
-@click.option("--models", default=",".join(STEPS), help="unet, or names from torchvision.")
+@click.option(
+    "--models", default=",".join(STEPS), help="Also torchvision's, timm:NAME and hf:NAME."
+)
 @click.option("--compile/--no-compile", "compiles", default=True)
 @click.option("--rounds", default=5)
 def main(models: str, compiles: bool, rounds: int) -> None:
     print(f"{Machine.here()}. Milliseconds, and each over torchplan's.\n")
     peers = ["eager", "channels_last", *["compile"] * compiles]
-    harness.print_header(["model", "input", "torchplan", *peers, "tuning", "difference"])
+    harness.print_header(
+        ["model", "input", "torchplan", *peers, "best eager", "tuning", "difference"]
+    )
     for name in models.split(","):
         model, x = prepared(name)
         tuned = copy.deepcopy(model)
-        outcome = torchplan.tune(tuned, x).outcome
+        outcome = torchplan.tune(tuned, x, backward=True).outcome
         steps = {
             "torchplan": stepper(tuned, x),
             "eager": stepper(model, x),
@@ -70,11 +108,12 @@ def main(models: str, compiles: bool, rounds: int) -> None:
             torch.compiler.reset()
             twin, image = in_channels_last(model, x)
             steps["compile"] = stepper(torch.compile(twin), image)
-        difference = relative_error(steps["torchplan"](), steps["eager"]())
+        difference = joint_error(steps["torchplan"](), steps["eager"]())
         seconds = harness.interleaved(steps, rounds, 0.3)
         ours = seconds["torchplan"]
         cells = [f"{1e3 * seconds[peer]:.0f} ({seconds[peer] / ours:.2f}x)" for peer in peers]
-        facts = [f"{outcome.tuning:.0f} s", f"{difference:.0e}"]
+        best = min(seconds["eager"], seconds["channels_last"])
+        facts = [f"{best / ours:.2f}x", f"{outcome.tuning:.0f} s", f"{difference:.0e}"]
         harness.print_row([name, "x".join(map(str, x.shape)), f"{1e3 * ours:.0f}", *cells, *facts])
 
 

@@ -266,18 +266,9 @@ struct GradientKernel {
   void (*run)(const ConvShape&, Schedule, const GradientOperands&, Threads);
 };
 
-// Batch norm in training, on [pixels][channels]. The order of its sums depends on the shape alone.
-struct NormKernel {
-  Index (*workspace_size)(Index pixels, Index channels);
-  void (*moments)(const float* input, Index pixels, Index channels, float* mean, float* variance,
-                  float* workspace, Threads);
-  // `weight` and `grad_input` may be null. `scale` is one over the standard deviation. With
-  // `clamped`, the step that made the output, no gradient passes where that met a limit.
-  void (*backward)(const float* grad_output, const float* input, Index pixels, Index channels,
-                   const float* mean, const float* scale, const float* weight,
-                   const Pointwise* clamped, float* grad_input, float* grad_weight,
-                   float* grad_bias, float* workspace, Threads);
-};
+struct Twister;  // these three are in training.h
+struct FusedKernel;
+struct AttentionTrainingKernel;
 
 enum class Cell { kLstm, kGru, kTanh, kRelu };
 
@@ -340,7 +331,9 @@ struct KernelSet {
   // Max pooling's input gradient. All three have one layout, and indices count within a plane.
   void (*unpool)(const ConvShape&, const float* grad_output, const Index* indices,
                  bool channels_last, float* grad_input, Threads);
-  const NormKernel* batch_norm;
+  const FusedKernel* fused_layer;
+  const AttentionTrainingKernel* attention_training;
+  void (*draw_flags)(Twister&, double chance, bool* flags, Index count);
   const RecurrentKernel* recurrent;
   const BandedKernel* banded;
   void (*elementwise)(const Elementwise&, const float* left, const float* right, float* output,

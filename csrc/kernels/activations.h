@@ -67,9 +67,11 @@ TORCHPLAN_INLINE V gated(V x, V y) {
   return each([](Vec x, Vec power) { return x / (1 + power); }, x, power);
 }
 
-// x Phi(x) = max(x, 0) - |x| Phi(-|x|), with a fit to log2 Phi(-|x|) that keeps falling up to 13.
+TORCHPLAN_INLINE Vec magnitude(Vec x) { return (Vec)((IntVec)x & 0x7fffffff); }
+
+// Phi(-|x|), by a fit to its logarithm that keeps falling up to 13.
 template <class V>
-TORCHPLAN_INLINE V gelu(V x) {
+TORCHPLAN_INLINE V normal_tail(V x) {
   constexpr float kFit[] = {-1,
                             -1.1511338f,
                             -0.458971014f,
@@ -77,10 +79,15 @@ TORCHPLAN_INLINE V gelu(V x) {
                             0.00792236694f,
                             -0.000722889666f,
                             2.7981482e-05f};
-  const auto size = [](Vec x) { return (Vec)((IntVec)x & 0x7fffffff); };
-  const V bounded = each([&](Vec x) { return at_most(size(x), splat(13)); }, x);
-  return each([&](Vec x, Vec tail) { return at_least(x, Vec{}) - size(x) * tail; }, x,
-              power_of_two<true>(polynomial(bounded, kFit)));
+  const V bounded = each([](Vec x) { return at_most(magnitude(x), splat(13)); }, x);
+  return power_of_two<true>(polynomial(bounded, kFit));
+}
+
+// x Phi(x) = max(x, 0) - |x| Phi(-|x|)
+template <class V>
+TORCHPLAN_INLINE V gelu(V x) {
+  return each([](Vec x, Vec tail) { return at_least(x, Vec{}) - magnitude(x) * tail; }, x,
+              normal_tail(x));
 }
 
 TORCHPLAN_INLINE Vec hard_sigmoid(Vec x) {
@@ -97,7 +104,7 @@ TORCHPLAN_INLINE Vec shortened(Vec x) {
 
 // float16's denormal numbers are as far apart as floats are at 0.5.
 TORCHPLAN_INLINE Vec nearest_half(Vec x) {
-  const Vec size = (Vec)((IntVec)x & 0x7fffffff);
+  const Vec size = magnitude(x);
   const Vec usual = size >= 65520.0f ? splat(__builtin_inff()) : shortened<13>(size);
   return (Vec)((IntVec)(size < 0x1p-14f ? size + 0.5f - 0.5f : usual) | ((IntVec)x ^ (IntVec)size));
 }
@@ -127,6 +134,53 @@ TORCHPLAN_INLINE V activate(V x, Vec low, Vec high) {
       break;
   }
   return gated(x, each([](Vec x) { return x * (1.59576912f + 0.0713548163f * x * x); }, x));
+}
+
+// `grad` times the slope at x. At a kink it is torch's.
+template <Activation Kind, class V>
+TORCHPLAN_INLINE V activation_gradient(V grad, V x, Vec low, Vec high) {
+  const auto with = [&](auto step, auto... more)
+                        __attribute__((always_inline)) { return each(step, grad, x, more...); };
+  switch (Kind) {
+    case Activation::kLeakyRelu:
+      return with([&](Vec g, Vec x) { return x > 0 ? g : g * low; });
+    case Activation::kHardswish:
+      return with([](Vec g, Vec x) { return x <= -3 ? Vec{} : x >= 3 ? g : g * (x / 3 + 0.5f); });
+    case Activation::kHardsigmoid:
+      return with([](Vec g, Vec x) { return magnitude(x) < 3 ? g * (1.0f / 6) : Vec{}; });
+    case Activation::kSigmoid:
+      return with([](Vec g, Vec, Vec s) { return g * s * (1 - s); },
+                  activate<Activation::kSigmoid>(x, low, high));
+    case Activation::kSilu:
+      return with([](Vec g, Vec x, Vec s) { return g * s * (1 + x * (1 - s)); },
+                  activate<Activation::kSigmoid>(x, low, high));
+    case Activation::kGelu:
+      return with([](Vec g, Vec x, Vec tail,
+                     Vec bell) { return g * ((x > 0 ? 1 - tail : tail) + x * bell * 0.39894228f); },
+                  normal_tail(x),
+                  power_of_two<true>(
+                      each([](Vec x) { return at_least(x * x * -0.72134752f, splat(-100)); }, x)));
+    case Activation::kGeluTanh:
+      return with(
+          [](Vec g, Vec x, Vec s) {
+            return g * s * (1 + x * (1 - s) * (1.59576912f + 0.214064449f * x * x));
+          },
+          activate<Activation::kSigmoid>(
+              each([](Vec x) { return x * (1.59576912f + 0.0713548163f * x * x); }, x), low, high));
+    default:
+      return with([&](Vec g, Vec x) { return x <= low ? Vec{} : x >= high ? Vec{} : g; });
+  }
+}
+
+// Dropout's factors for up to a vector of elements.
+TORCHPLAN_INLINE Vec where_kept(const bool* keep, Index count, float scale) {
+  IntVec flags = {};
+  if (count >= kLanes) {
+    flags = load_bytes(reinterpret_cast<const unsigned char*>(keep));
+  } else {
+    for (int lane = 0; lane < count; ++lane) flags[lane] = keep[lane];
+  }
+  return flags == 0 ? Vec{} : splat(scale);
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -276,6 +276,12 @@ struct DepthwiseTransposed : Depthwise {
   static void run(const ConvShape& s, Schedule, const ConvOperands& given, Threads threads) {
     const ConvOperands operands = resolved(given, s);
     const Index rows = s.batch * s.output.h, tasks = min(rows, 4 * threads.count);
+    auto* run_row = run_any_row;
+    if (s.stride.w == 2 && s.dilation.w == 1 && s.filter.w <= 7 && s.padding.w >= 0) {
+      with_constant<7>(s.filter.w, [&](auto taps) {
+        run_row = s.padding.w % 2 ? run_doubled_row<taps.value, 1> : run_doubled_row<taps.value, 0>;
+      });
+    }
     for_each_task(threads, tasks, [&](Index task, Index worker) {
       const Range band = part({0, rows}, task, tasks);
       float* sums = operands.workspace + workspace_size(s, {}, worker);
@@ -289,7 +295,68 @@ struct DepthwiseTransposed : Depthwise {
     Index shift;  // from an output's number in its phase to its input's column
   };
 
-  static void run_row(const ConvShape& s, const ConvOperands& operands, Index row, float* sums) {
+  // Calls body(filter row, the input's row) for those that reach a row of outputs.
+  template <class Body>
+  static void for_each_row(const ConvShape& s, const ConvOperands& operands, Index row, Body body) {
+    for (Index i = 0; i < s.filter.h; ++i) {
+      const Index y = row % s.output.h + s.padding.h - i * s.dilation.h;
+      if (y < 0 || y % s.stride.h || y / s.stride.h >= s.input.h) continue;
+      const Index first = (row / s.output.h * s.input.h + y / s.stride.h) * s.input.w;
+      body(i, operands.input + first * operands.strides.input);
+    }
+  }
+
+  // At stride 2, in strips that stay in registers. `Odd` is the padding's last bit.
+  template <int Taps, int Odd>
+  static void run_doubled_row(const ConvShape& s, const ConvOperands& operands, Index row,
+                              float* rest) {
+    constexpr int kWidth = 8, kBefore = (Taps - 1) / 2;
+    const Index depth = s.out_channels, stride = operands.strides.input, area = s.filter.h * Taps;
+    const Pointwise step = operands.epilogue;
+    Tap *const lines = reinterpret_cast<Tap*>(rest + stagger(s.output.w * depth)), *end = lines;
+    for_each_row(s, operands, row, [&](Index i, const float* inputs) {
+      *end++ = {inputs, operands.packed + i * Taps * kLanes, 0};
+    });
+    for (Index x = 0; x < s.output.w; x += kWidth) {
+      const Index left = (x + s.padding.w) / 2 - kBefore, width = min(kWidth, s.output.w - x);
+      const Pixels<const float> residual = residual_at(operands, row * s.output.w + x, 0);
+      const Pixels<float> output = output_at(operands, row * s.output.w + x, 0);
+      const bool in_registers = width == kWidth && fits_in_registers(step);
+      for (Index channel = 0; channel < depth; channel += kLanes) {
+        const Lanes lanes(depth - channel);
+        Vec sums[kWidth][1] = {};
+        prefetch<kWidth, kLanes>(from_pixel(output, kWidth, channel));
+        for (const Tap* line = lines; line < end; ++line) {
+          Strided inputs{line->row + left * stride + channel, stride};
+          TORCHPLAN_UNROLL
+          for (int column = 0; column <= kBefore + (kWidth - 1 + Odd) / 2; ++column) {
+            const float* from = inputs.next();
+            if (std::uint64_t(left + column) >= std::uint64_t(s.input.w)) continue;
+            const Vec value = lanes.read(from);
+            TORCHPLAN_UNROLL
+            for (int j = 0; j < Taps; ++j) {
+              const int at = 2 * (column - kBefore) + j - Odd;
+              if (at >= 0 && at < kWidth)
+                add_product(sums[at][0], value, load(line->weights + channel * area + j * kLanes));
+            }
+          }
+        }
+        if (in_registers) {
+          finish_tile(sums, step, channel, lanes, from_pixel(residual, 0, channel),
+                      from_pixel(output, 0, channel));
+          continue;
+        }
+        TORCHPLAN_UNROLL
+        for (int at = 0; at < kWidth; ++at) {
+          if (at < width) lanes.write(rest + at * depth + channel, sums[at][0]);
+        }
+      }
+      if (!in_registers) apply_step(step, {0, depth}, width, {rest, depth}, residual, output);
+    }
+  }
+
+  static void run_any_row(const ConvShape& s, const ConvOperands& operands, Index row,
+                          float* sums) {
     const Index depth = s.out_channels, area = s.filter.h * s.filter.w;
     Tap* taps = reinterpret_cast<Tap*>(sums + stagger(s.output.w * depth));
     for (Index phase = 0; phase < s.stride.w; ++phase) {
@@ -328,17 +395,13 @@ struct DepthwiseTransposed : Depthwise {
   static Index list_taps(const ConvShape& s, const ConvOperands& operands, Index row, Index phase,
                          Tap* taps) {
     Index count = 0;
-    for (Index i = 0; i < s.filter.h; ++i) {
-      const Index y = row % s.output.h + s.padding.h - i * s.dilation.h;
-      if (y < 0 || y % s.stride.h || y / s.stride.h >= s.input.h) continue;
-      const Index first = (row / s.output.h * s.input.h + y / s.stride.h) * s.input.w;
+    for_each_row(s, operands, row, [&](Index i, const float* inputs) {
       for (Index j = 0; j < s.filter.w; ++j) {
         const Index x = phase + s.padding.w - j * s.dilation.w;
         if (x % s.stride.w) continue;
-        taps[count++] = {operands.input + first * operands.strides.input,
-                         operands.packed + (i * s.filter.w + j) * kLanes, x / s.stride.w};
+        taps[count++] = {inputs, operands.packed + (i * s.filter.w + j) * kLanes, x / s.stride.w};
       }
-    }
+    });
     return count;
   }
 };

@@ -1,136 +1,146 @@
-// The gradient of depthwise filters. A patch of one cache line's channels is copied with its
-// padding, so that the sums for a filter row stay in registers and meet no border.
-//
-//   patches   [row][column][kLineFloats]
+// The gradient of depthwise filters. The sums of some taps stay in registers while a vector of
+// channels goes through a few rows of pixels, and one load of an input serves every tap on it.
 #include "kernels.h"
 #include "partials.h"
 
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
 
-constexpr Index kPatchPixels = 256;  // of grad_output: with its inputs, a first-level cache
-constexpr int kMostTaps = 7;
+constexpr int kMostTaps = 7, kStrip = 4;
+constexpr int kMostSums = kTileVecs == 4 ? 25 : 10;
+constexpr Index kPatchFloats = 16 << 10, kLongestRow = 256;
 
 class DepthwiseGradient {
  public:
-  static Index workspace_size(const ConvShape& shape, Schedule, int threads) {
-    const DepthwiseGradient plan(shape, {});
-    return plan.partials_.floats() + threads * plan.private_floats();
+  static Index workspace_size(const ConvShape& shape, Schedule, int) {
+    return DepthwiseGradient(shape, {}).partials_.floats();
   }
 
-  static void run(const ConvShape& shape, Schedule, const GradientOperands& operands,
-                  Threads threads) {
-    const DepthwiseGradient plan(shape, operands);
+  static void run(const ConvShape& s, Schedule, const GradientOperands& operands, Threads threads) {
+    const DepthwiseGradient plan(s, operands);
     const Partials& partials = plan.partials_;
-    const Index lines = ceil_div(shape.in_channels, kLineFloats);
-    const Index shares = min(lines, ceil_div(2 * threads.count, partials.splits));
+    const Index shares =
+        min(ceil_div(s.in_channels, kLineFloats), ceil_div(threads.count, partials.splits));
     __builtin_memset(operands.workspace, 0, partials.floats() * sizeof(float));
-    for_each_task(threads, partials.splits * shares, [&](Index task, Index worker) {
-      const Range patches = part({0, plan.patches_}, task / shares, partials.splits);
-      const Range mine = part({0, lines}, task % shares, shares);
-      float* sums = operands.workspace + task / shares * partials.split_floats();
-      float* scratch = operands.workspace + partials.floats() + worker * plan.private_floats();
-      for (Index patch = patches.begin; patch < patches.end; ++patch) {
-        for (Index line = mine.begin; line < mine.end; ++line) {
-          plan.add_patch(patch, line * kLineFloats, sums, scratch);
-        }
-      }
+    for_each_task(threads, partials.splits * shares, [&](Index task, Index) {
+      const Range patches = part({0, plan.down_ * plan.across_}, task / shares, partials.splits);
+      const Range channels = part({0, s.in_channels}, task % shares, shares, kLineFloats);
+      for (Index patch = patches.begin; patch < patches.end; ++patch)
+        plan.add_patch(patch, channels,
+                       operands.workspace + task / shares * partials.split_floats());
     });
     partials.reduce(operands.workspace, operands.gradient, false, threads);
   }
 
  private:
+  // Outputs, whose rows count through all images.
+  struct Patch {
+    Range rows, columns;
+  };
+
   DepthwiseGradient(const ConvShape& s, const GradientOperands& operands)
       : shape_(s),
         operands_(operands),
-        across_(ceil_div(s.output.w, s.output.h > 1 ? 32 : kPatchPixels)),
-        down_(ceil_div(s.output.h, kPatchPixels / ceil_div(s.output.w, across_))),
-        patches_(s.batch * down_ * across_),
+        across_(ceil_div(s.output.w, kLongestRow)),
+        down_(ceil_div(s.batch * s.output.h,
+                       ceil_div(clamp(kPatchFloats / s.in_channels, 64, kLongestRow),
+                                ceil_div(s.output.w, across_)))),
         partials_(1, s.filter.h * s.filter.w, s.in_channels, round_up(s.in_channels, kLineFloats),
-                  patches_, ceil_div(s.in_channels, 4 * kLineFloats)) {}
+                  down_ * across_ / 2, ceil_div(s.in_channels, kLineFloats)) {}
 
-  Extent reach(Extent outputs) const {
-    return {(outputs.h - 1) * shape_.stride.h + (shape_.filter.h - 1) * shape_.dilation.h + 1,
-            (outputs.w - 1) * shape_.stride.w + (shape_.filter.w - 1) * shape_.dilation.w + 1};
-  }
-
-  Index private_floats() const {
-    const Extent most =
-        reach({ceil_div(shape_.output.h, down_), ceil_div(shape_.output.w, across_)});
-    return stagger((kPatchPixels + most.h * most.w) * kLineFloats);
-  }
-
-  // Zeros stand for what lies outside the image.
-  void copy_patch(const float* image, Extent size, Extent corner, Extent patch, Index channel,
-                  float* to) const {
-    const Index depth = shape_.in_channels, count = depth - channel;
-    for (Index y = corner.h; y < corner.h + patch.h; ++y) {
-      for (Index x = corner.w; x < corner.w + patch.w; ++x, to += kLineFloats) {
-        const bool inside = y >= 0 && y < size.h && x >= 0 && x < size.w;
-        const Index at = (y * size.w + x) * depth + channel;
-        TORCHPLAN_UNROLL
-        for (int lane = 0; lane < kLineFloats; lane += kLanes) {
-          store(to + lane,
-                inside && lane < count ? load_up_to(image + at + lane, count - lane) : Vec{});
-        }
-      }
-    }
-  }
-
-  void add_patch(Index patch, Index channel, float* sums, float* scratch) const {
+  void add_patch(Index index, Range channels, float* sums) const {
     const ConvShape& s = shape_;
-    const Index image = patch / (down_ * across_) * s.in_channels;
-    const Range ys = part({0, s.output.h}, patch / across_ % down_, down_);
-    const Range xs = part({0, s.output.w}, patch % across_, across_);
-    const Extent outputs = {ys.size(), xs.size()}, span = reach(outputs);
-    const Extent corner = {ys.begin * s.stride.h - s.padding.h,
-                           xs.begin * s.stride.w - s.padding.w};
-    float *grads = scratch, *inputs = scratch + kPatchPixels * kLineFloats;
-    copy_patch(operands_.grad_output + image * s.output.h * s.output.w, s.output,
-               {ys.begin, xs.begin}, outputs, channel, grads);
-    copy_patch(operands_.input + image * s.input.h * s.input.w, s.input, corner, span, channel,
-               inputs);
-    for (Index i = 0; i < s.filter.h; ++i) {
-      for (Index j = 0; j < s.filter.w; j += kMostTaps) {
-        const float* first = inputs + (i * s.dilation.h * span.w + j * s.dilation.w) * kLineFloats;
-        float* to = sums + (i * s.filter.w + j) * partials_.tap_stride + channel;
-        with_constant<kMostTaps>(s.filter.w - j, [&](auto taps) {
-          add_taps<decltype(taps)::value>(grads, outputs, first, span.w, to);
+    const Patch patch = {part({0, s.batch * s.output.h}, index / across_, down_),
+                         part({0, s.output.w}, index % across_, across_)};
+    const Index stride = s.dilation.w == 1 && s.stride.w <= 2 ? s.stride.w : 0;
+    for (Index j = 0; j < s.filter.w; j += kMostTaps) {
+      with_constant<kMostTaps>(s.filter.w - j, [&](auto taps) {
+        with_constant<3>(stride + 1, [&](auto more) {
+          constexpr int kRows = clamp(kMostSums / taps.value, 1, taps.value);
+          for (Index channel = channels.begin; channel < channels.end; channel += kLanes) {
+            for (Index i = 0; i < s.filter.h; i += kRows)
+              add_taps<kRows, taps.value, more.value - 1>(patch, {i, j}, channel, sums);
+          }
         });
-      }
+      });
     }
   }
 
-  template <int Taps>
-  void add_taps(const float* grads, Extent outputs, const float* inputs, Index width,
-                float* to) const {
-    constexpr int kVecs = kLanes < kLineFloats && Taps < 7 ? 2 : 1;  // enough to hide the latency
-    const Index step = shape_.stride.w * kLineFloats, gap = shape_.dilation.w * kLineFloats;
-    for (int lane = 0; lane < kLineFloats; lane += kVecs * kLanes) {
-      Vec sums[Taps][kVecs] = {};
-      const float* grad = grads + lane;
-      for (Index y = 0; y < outputs.h; ++y) {
-        const float* from = inputs + y * shape_.stride.h * width * kLineFloats + lane;
-        for (Index x = 0; x < outputs.w; ++x, from += step, grad += kLineFloats) {
-          TORCHPLAN_UNROLL
-          for (int v = 0; v < kVecs; ++v) {
-            const Vec factor = load(grad + v * kLanes);
-            TORCHPLAN_UNROLL
-            for (int j = 0; j < Taps; ++j) sums[j][v] += factor * load(from + j * gap + v * kLanes);
-          }
-        }
-      }
+  // A `Stride` of 0 stands for any, with any dilation.
+  template <int Rows, int Taps, int Stride>
+  __attribute__((noinline)) void add_taps(Patch patch, Extent first, Index channel,
+                                          float* to) const {
+    const ConvShape s = shape_;
+    const Index depth = s.in_channels,
+                reach = (kStrip - 1) * s.stride.w + (Taps - 1) * s.dilation.w;
+    const Lanes lanes(depth - channel);
+    Vec sums[Rows][Taps] = {};
+    Index image = patch.rows.begin / s.output.h, y = patch.rows.begin % s.output.h;
+    for (Index row = patch.rows.begin; row < patch.rows.end; ++row) {
+      const float* lines[Rows];
       TORCHPLAN_UNROLL
-      for (int at = 0; at < Taps * kVecs; ++at) {
-        float* sum = to + at / kVecs * partials_.tap_stride + lane + at % kVecs * kLanes;
-        store(sum, load(sum) + sums[at / kVecs][at % kVecs]);
+      for (int i = 0; i < Rows; ++i) {
+        const Index line = y * s.stride.h - s.padding.h + (first.h + i) * s.dilation.h;
+        const bool inside = line >= 0 && line < s.input.h && first.h + i < s.filter.h;
+        const Index at = (image * s.input.h + line) * s.input.w * depth + channel;
+        lines[i] = inside ? operands_.input + at : nullptr;
+      }
+      for (Index x = patch.columns.begin; x < patch.columns.end; x += kStrip) {
+        const Index left = x * s.stride.w - s.padding.w + first.w * s.dilation.w;
+        const float* from = operands_.grad_output + (row * s.output.w + x) * depth + channel;
+        const auto add_strip = [&](bool checks) __attribute__((always_inline)) {
+          Vec grads[kStrip];
+          TORCHPLAN_UNROLL
+          for (int n = 0; n < kStrip; ++n)
+            grads[n] = !checks || x + n < patch.columns.end ? lanes.read(from + n * depth) : Vec{};
+          const auto lacks = [&](Index column) __attribute__((always_inline)) {
+            return checks && std::uint64_t(left + column) >= std::uint64_t(s.input.w);
+          };
+          TORCHPLAN_UNROLL
+          for (int i = 0; i < Rows; ++i) {
+            if (!lines[i]) continue;
+            Strided inputs{lines[i] + left * depth, depth};
+            TORCHPLAN_UNROLL
+            for (int column = 0; Stride && column < (kStrip - 1) * Stride + Taps; ++column) {
+              const float* address = inputs.next();
+              if (lacks(column)) continue;
+              const Vec input = lanes.read(address);
+              TORCHPLAN_UNROLL
+              for (int n = 0; n < kStrip; ++n) {
+                const int j = column - n * Stride;
+                if (j >= 0 && j < Taps) add_product(sums[i][j], grads[n], input);
+              }
+            }
+            TORCHPLAN_UNROLL
+            for (int j = 0; !Stride && j < Taps; ++j) {
+              TORCHPLAN_UNROLL
+              for (int n = 0; n < kStrip; ++n) {
+                const Index column = n * s.stride.w + j * s.dilation.w;
+                if (!lacks(column))
+                  add_product(sums[i][j], grads[n], lanes.read(inputs.pointer + column * depth));
+              }
+            }
+          }
+        };
+        const bool inner = left >= 0 && left + reach < s.input.w && x + kStrip <= patch.columns.end;
+        Stride&& inner ? add_strip(false) : add_strip(true);
+      }
+      if (++y == s.output.h) y = 0, ++image;
+    }
+    TORCHPLAN_UNROLL
+    for (int i = 0; i < Rows; ++i) {
+      TORCHPLAN_UNROLL
+      for (int j = 0; j < Taps; ++j) {
+        float* sum =
+            to + ((first.h + i) * s.filter.w + first.w + j) * partials_.tap_stride + channel;
+        if (first.h + i < s.filter.h) store(sum, load(sum) + sums[i][j]);
       }
     }
   }
 
   const ConvShape shape_;
   const GradientOperands operands_;
-  const Index across_, down_, patches_;
+  const Index across_, down_;
   const Partials partials_;
 };
 

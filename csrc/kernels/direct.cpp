@@ -81,7 +81,10 @@ void Direct::pack_tap(const Panel& panel, Filters filters, Index group_stride, f
   const float* first =
       data + panel.group * group_stride + panel.outs.begin % panels_.outs * out_stride;
   const Index count = panel.outs.size();
-  if (panel.form != Form::kPlain) __builtin_memset(to, 0, depth_ * panel.width * sizeof(float));
+  const bool transposes = panel.form == Form::kPlain && in_stride == 1 && depth_ >= kLanes;
+  if (panel.form != Form::kPlain || (transposes && count < panel.width))
+    __builtin_memset(to, 0, depth_ * panel.width * sizeof(float));
+  if (transposes) return transpose_block(first, out_stride, to, panel.width, count, depth_);
   for (Index k = 0; k < depth_; ++k, to += panel.width) {
     if (panel.form == Form::kPlain) {
       for (Index at = 0; at < count; at += kLanes) {

@@ -61,6 +61,30 @@ class DirectGradient {
 
   Index private_floats() const { return block_ * (kGradStride + kInputStride); }
 
+  bool is_plain_product() const {
+    const ConvShape& s = shape_;
+    return columns_ == s.in_channels && s.groups == 1 && s.stride.h * s.stride.w == 1 &&
+           s.input.h == s.output.h && s.input.w == s.output.w && !s.padding.h && !s.padding.w;
+  }
+
+  // Small operands are in the cache already, and short rows use all of its sets. The last vector of
+  // a row may then reach into the next.
+  bool reads_in_place(Index stride) const {
+    return stride <= kMostOuts && stride >= kLanes && stride % 64 &&
+           pixels_ * stride <= caches().second;
+  }
+
+  static Pixels<const float> copied(Pixels<const float> from, Index rows, Index floats,
+                                    Pixels<float> to) {
+    constexpr Index kAhead = 8;
+    for (Index row = 0; row < rows; ++row) {
+      const float* next = from.data + min(row + kAhead, rows - 1) * from.stride;
+      for (Index at = 0; at < floats; at += kLineFloats) __builtin_prefetch(next + at);
+      copy_floats(from.data + row * from.stride, to.data + row * to.stride, floats);
+    }
+    return {to.data, to.stride};
+  }
+
   void run_rectangle(Index split, Index group, Range outs, Range columns, float* scratch) const {
     const Range pixels = part({0, pixels_}, split, partials_.splits);
     const Index first_out = group * outs_ + outs.begin, blocks = ceil_div(pixels.size(), block_);
@@ -70,14 +94,19 @@ class DirectGradient {
                   first_out * partials_.row_stride + columns.begin;
     for (Index index = 0; index < blocks; ++index) {
       const Range block = part(pixels, index, blocks);
-      for (Index at = 0; at < block.size(); ++at) {
-        copy_floats(operands_.grad_output + (block.begin + at) * shape_.out_channels + first_out,
-                    grads.data + at * grads.stride, outs.size());
+      Pixels<const float> left = {
+          operands_.grad_output + block.begin * shape_.out_channels + first_out,
+          shape_.out_channels};
+      Pixels<const float> right = {operands_.input + block.begin * depth_ + columns.begin, depth_};
+      if (!reads_in_place(left.stride)) left = copied(left, block.size(), outs.size(), grads);
+      if (!is_plain_product()) {
+        unfold(block, group, columns, inputs);
+        right = {inputs.data, inputs.stride};
+      } else if (!reads_in_place(depth_) || (depth_ % kLanes && block.end == pixels_)) {
+        right = copied(right, block.size(), columns.size(), inputs);
       }
-      unfold(block, group, columns, inputs);
       for (Index at = 0; at < columns.size(); at += kPanelWidth) {
-        multiply_transposed({grads.data, grads.stride}, outs.size(),
-                            {inputs.data + at, inputs.stride},
+        multiply_transposed(left, outs.size(), {right.data + at, right.stride},
                             min(columns.size() - at, kPanelWidth), block.size(),
                             {sums + at, partials_.row_stride}, index > 0);
       }
@@ -95,8 +124,15 @@ class DirectGradient {
       const Index top = y * s.stride.h - s.padding.h, left = x * s.stride.w - s.padding.w;
       const bool contiguous =
           s.groups == 1 && s.dilation.w == 1 && left >= 0 && left + s.filter.w <= s.input.w;
-      Index i = first.h, j = first.w, channel = first_channel;
-      for (Index done = 0; done < columns.size(); channel = 0) {
+      Index i = first.h, j = first.w, channel = first_channel, done = 0;
+      if (contiguous && columns.size() == columns_ && top >= 0 &&
+          top + (s.filter.h - 1) * s.dilation.h < s.input.h) {
+        const float* from =
+            operands_.input + ((image * s.input.h + top) * s.input.w + left) * depth_;
+        const Index run = s.filter.w * depth_, down = s.dilation.h * s.input.w * depth_;
+        for (; done < columns_; done += run, from += down) copy_floats(from, to.data + done, run);
+      }
+      for (; done < columns.size(); channel = 0) {
         const Index row = top + i * s.dilation.h, column = left + j * s.dilation.w;
         const bool inside = row >= 0 && row < s.input.h && column >= 0 && column < s.input.w;
         const Index taps = contiguous ? s.filter.w - j : 1;

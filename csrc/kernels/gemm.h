@@ -58,8 +58,9 @@ struct RegisterTile {
     return b;
   }
 
-  // The same, where A is read by columns and B is not packed: both have a row for each k.
-  TORCHPLAN_INLINE void accumulate(Pixels<const float> a, Pixels<const float> b, Index depth) {
+  // The same where B is not packed. A's stride is from one k to the next, and `down` between rows.
+  TORCHPLAN_INLINE void accumulate(Pixels<const float> a, Pixels<const float> b, Index depth,
+                                   Index down = 1) {
 #pragma GCC unroll 2
     for (Index k = 0; k < depth; ++k, a.data += a.stride, b.data += b.stride) {
       Vec column[Vecs];
@@ -67,7 +68,7 @@ struct RegisterTile {
       for (int v = 0; v < Vecs; ++v) column[v] = load(b.data + v * kLanes);
       TORCHPLAN_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Vec factor = splat(a.data[r]);
+        const Vec factor = splat(a.data[r * down]);
         TORCHPLAN_UNROLL
         for (int v = 0; v < Vecs; ++v) add_product(sum[r][v], factor, column[v]);
       }
@@ -123,5 +124,8 @@ void multiply_panel(const float* a, Index a_stride, Index rows, const float* pan
 // kPanelWidth columns, and b and c have room for whole vectors.
 void multiply_transposed(Pixels<const float> a, Index rows, Pixels<const float> b, Index columns,
                          Index depth, Pixels<float> c, bool adds);
+// The same for a[rows][depth].
+void multiply_rows(Pixels<const float> a, Index rows, Pixels<const float> b, Index columns,
+                   Index depth, Pixels<float> c, bool adds);
 
 }  // namespace torchplan::TORCHPLAN_ISA

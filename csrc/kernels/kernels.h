@@ -15,7 +15,8 @@ extern const ConvKernel kProduct, kStrassenProduct;
 extern const ConvKernel kInt16, kInt16Vnni, kInt8, kInt8Vnni, kWeights8, kWeights4, kBfloat16;
 extern const AttentionKernel kAttention;
 extern const BandedKernel kBanded;
-extern const NormKernel kBatchNorm;
+extern const FusedKernel kFusedLayer;
+extern const AttentionTrainingKernel kAttentionTraining;
 extern const RecurrentKernel kRecurrent;
 
 template <class Kernel, bool RunsInBands = false>
@@ -30,6 +31,7 @@ void pool_planes(const ConvShape&, Pooling, const float* input, float* output, f
                  Threads);
 void unpool(const ConvShape&, const float* grad_output, const Index* indices, bool channels_last,
             float* grad_input, Threads);
+void draw_flags(Twister&, double chance, bool* flags, Index count);
 std::uint64_t checksum(const void* data, Index bytes);
 
 void elementwise(const Elementwise&, const float* left, const float* right, float* output, Threads);

@@ -42,6 +42,14 @@ TORCHPLAN_INLINE Vec total(Vec x, std::integer_sequence<int, Lane...> lanes) {
 }
 TORCHPLAN_INLINE Vec total(Vec x) { return total(x, kEveryLane); }
 
+// The same for the largest.
+template <int Run = kLanes / 2>
+TORCHPLAN_INLINE Vec largest(Vec x) {
+  x = at_least(x, flipped(x, Run, kEveryLane));
+  if constexpr (Run > 1) x = largest<Run / 2>(x);
+  return x;
+}
+
 // `x` in the first `count` lanes, and zero in the others.
 template <int... Lane>
 TORCHPLAN_INLINE Vec first_lanes(Vec x, Index count, std::integer_sequence<int, Lane...>) {

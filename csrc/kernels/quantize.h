@@ -118,7 +118,7 @@ struct Int8 : Int16 {
 };
 
 struct Int8Vnni : Int16 {
-  static constexpr int kFields = 4, kBlock = 64, kBias = 0x80808080;
+  static constexpr int kFields = 4, kBlock = 128, kBias = 0x80808080;
   static constexpr Limits kInputs = {127}, kWeights = kInputs;
 
   static TORCHPLAN_INLINE void add(Sum* sums, const Columns* weights, const IntVec* inputs) {

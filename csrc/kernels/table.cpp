@@ -24,7 +24,8 @@ constexpr KernelSet kKernels = [] {
   set.pool = pool, set.unpool = unpool;
   set.pool_planes_workspace_size = pool_planes_workspace_size, set.pool_planes = pool_planes;
   set.banded = &kBanded;
-  set.batch_norm = &kBatchNorm, set.recurrent = &kRecurrent;
+  set.fused_layer = &kFusedLayer, set.attention_training = &kAttentionTraining;
+  set.draw_flags = draw_flags, set.recurrent = &kRecurrent;
   set.gather = gather_all, set.transpose = transpose, set.checksum = checksum;
   set.elementwise = elementwise, set.interleave = interleave;
   set.resize = resize, set.layer_norm = layer_norm, set.look_up = look_up;

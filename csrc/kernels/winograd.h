@@ -52,6 +52,11 @@ class Winograd {
   }
 
   static void pack(const ConvShape& shape, Filters filters, Range outs, float* to, Index stride) {
+    const bool dense =
+        filters.w_stride * filters.w_stride == 1 && filters.h_stride == 3 * filters.w_stride;
+    if (Down::kTaps == 3 && Across::kTaps == 3 && shape.filter.h == 3 && shape.filter.w == 3 &&
+        dense)
+      return pack_dense(shape.in_channels, filters, outs, to, stride);
     const Index channels = round_up(shape.in_channels, kLanes), across = parts_of(shape).w;
     for (Index at = 0, end = depth(shape), in = 0, index = 0; at < end; ++at) {
       const Extent first = {index / across * Down::kTaps, index % across * Across::kTaps};
@@ -106,6 +111,27 @@ class Winograd {
  protected:
   static Extent parts_of(const ConvShape& shape) {
     return {ceil_div(shape.filter.h, Down::kTaps), ceil_div(shape.filter.w, Across::kTaps)};
+  }
+
+  // 3x3 filters are first transposed in squares, which is far quicker than gathering each tap.
+  static void pack_dense(Index depth, Filters filters, Range outs, float* to, Index stride) {
+    constexpr Index kArea = 9, kIns = kLanes;
+    alignas(64) float taps[kIns * kArea * kPanelWidth];
+    const Index first = filters.w_stride < 0 ? kArea - 1 : 0, step = filters.w_stride * kPanelWidth;
+    const Index together = filters.in_stride == kArea ? kIns : 1;
+    for (Index in = 0; in < depth; in += together) {
+      const Index count = min(together, depth - in);
+      const float* from =
+          filters.data - first + outs.begin * filters.out_stride + in * filters.in_stride;
+      for (Index at = 0; together == 1 && in + 4 < depth && at < outs.size() * kArea;
+           at += kLineFloats)
+        __builtin_prefetch(from + 4 * filters.in_stride + at);
+      transpose_block(from, filters.out_stride, taps, kPanelWidth, outs.size(), count * kArea);
+      for (Index at = 0; at < count; ++at) {
+        to = pack_row({taps, 1, 0, 3 * step, step}, (at * kArea + first) * kPanelWidth, {3, 3},
+                      {0, outs.size()}, to, stride);
+      }
+    }
   }
 
   // One row of the packed filters, from the `taps` at `corner`. Gives the next row's place.

@@ -27,12 +27,6 @@ ConvShape shape_of(const Geometry& geometry) {
           extent(dilation)};
 }
 
-struct Gradient {
-  const GradientKernel* kernel;
-  ConvShape shape;
-  Schedule schedule;
-};
-
 template <class Kernel>
 const Kernel* named(std::string_view name,
                     std::initializer_list<std::pair<std::string_view, const Kernel*>> kernels) {
@@ -55,12 +49,6 @@ const GradientKernel* gradient_kernel(const KernelSet& set, std::string_view nam
                                       {"winograd6_row", set.winograd6_row_gradient},
                                       {"direct", set.direct_gradient},
                                       {"depthwise", set.depthwise_gradient}});
-}
-
-using Strides = std::array<Index, 4>;
-
-Filters filters_at(Address address, Strides strides) {
-  return {present(address), strides[0], strides[1], strides[2], strides[3]};
 }
 
 void bind_step(nb::module_& module) {
@@ -211,33 +199,6 @@ void bind_pooling(nb::class_<KernelSet>& sets) {
           Unlocked());
 }
 
-void bind_batch_norm(nb::class_<KernelSet>& sets) {
-  sets.def("norm_workspace_size",
-           [](const KernelSet& set, Index pixels, Index channels) {
-             return set.batch_norm->workspace_size(pixels, channels);
-           })
-      .def(
-          "moments",
-          [](const KernelSet& set, Address input, Index pixels, Index channels, Address mean,
-             Address variance, Address workspace, int threads) {
-            set.batch_norm->moments(present(input), pixels, channels, floats(mean),
-                                    floats(variance), floats(workspace), team(threads));
-          },
-          Unlocked())
-      .def(
-          "norm_backward",
-          [](const KernelSet& set, const Step* clamped, Pair sizes, std::array<Address, 5> given,
-             std::array<Address, 3> results, Address workspace, int threads) {
-            const auto [grad_output, input, mean, scale, weight] = given;
-            const Pointwise step = clamped ? clamped->view() : Pointwise{};
-            set.batch_norm->backward(
-                present(grad_output), present(input), sizes[0], sizes[1], present(mean),
-                present(scale), floats(weight), clamped ? &step : nullptr, floats(results[0]),
-                floats(results[1]), floats(results[2]), floats(workspace), team(threads));
-          },
-          nb::arg().none(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), nb::arg(), Unlocked());
-}
-
 void bind_recurrent(nb::class_<KernelSet>& sets) {
   sets.def("recurrent_workspace_size",
            [](const KernelSet& set, int cell, Index steps, Index batch, Index hidden, int threads) {
@@ -261,7 +222,6 @@ void bind_recurrent(nb::class_<KernelSet>& sets) {
 void bind_kernel_sets(nb::module_& module) {
   nb::class_<KernelSet> sets(module, "KernelSet");
   bind_pooling(sets);
-  bind_batch_norm(sets);
   bind_recurrent(sets);
   sets.def_ro("isa", &KernelSet::isa)
       .def_prop_ro("has_vnni", [](const KernelSet& set) { return extensions_of(set).vnni; })

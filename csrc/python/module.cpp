@@ -5,6 +5,7 @@ NB_MODULE(_core, module) {
   nb::set_leak_warnings(false);  // kernel sets are static, and live until the process ends
   bind_kernels(module);
   bind_attention(module);
+  bind_training(module);
   bind_programs(module);
   bind_guards(module);
 }

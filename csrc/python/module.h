@@ -72,6 +72,19 @@ struct Conv {
   }
 };
 
+struct Gradient {
+  const GradientKernel* kernel;
+  ConvShape shape;
+  Schedule schedule;
+};
+
+using Strides = std::array<Index, 4>;
+
+inline Filters filters_at(Address address, Strides strides) {
+  return {present(address), strides[0], strides[1], strides[2], strides[3]};
+}
+
+void bind_training(nb::module_&);
 void bind_kernels(nb::module_&);
 void bind_attention(nb::module_&);
 void bind_programs(nb::module_&);

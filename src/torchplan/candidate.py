@@ -7,6 +7,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from torch import Tensor
 
 from torchplan.native.conv import NativeConv
+from torchplan.native.gradient import NativeGradient
 from torchplan.native.pool import NativePool
 from torchplan.problem import Direction, Layout, Problem
 
@@ -34,6 +35,7 @@ class Kernel(NamedTuple):
     fused: NativeConv | None = None  # what runs it in a program, with the calls around it
     unpacked: Callable[..., Any] | None = None  # `run` and `pack` in one, for changing weights
     pooling: NativePool | None = None  # the same for pooling
+    gradient: NativeGradient | None = None  # `fused`, for a weight's gradient
     attends: bool = False  # a program can run it as its own attention instruction
 
 

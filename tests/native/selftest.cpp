@@ -9,6 +9,7 @@
 #include "draws.h"
 #include "products.h"
 #include "slices.h"
+#include "training.h"
 
 namespace torchplan {
 namespace {
@@ -385,32 +386,43 @@ double depthwise_gradient(const KernelSet& set) {
   return gradient_error(*set.depthwise_gradient, with_sizes(s), false);
 }
 
-// The moments of values far from zero, and the input's gradient.
+// The moments of values far from zero, and the input's gradient. It takes two fused layers.
 double batch_norm(const KernelSet& set) {
   const Index pixels = between(3, 3000), channels = any_channels(), size = pixels * channels;
-  Buffer input = Buffer::noise(size), grad = Buffer::noise(size), result(size);
-  Buffer mean(channels), variance(channels), scale(channels), sums(channels), products(channels);
-  Buffer workspace(set.batch_norm->workspace_size(pixels, channels));
+  Buffer input = Buffer::noise(size), grad = Buffer::noise(size), output(size), result(size);
+  Buffer moments(2 * channels), grad_moments(2 * channels);
   for (Index at = 0; at < size; ++at) input[at] += 100;
-  set.batch_norm->moments(input.data(), pixels, channels, mean.data(), variance.data(),
-                          workspace.data(), any_threads());
-  Exact means(channels), variances(channels), levels(channels), slopes(channels), expected(size);
-  for (Index at = 0; at < size; ++at) means[at % channels] += input[at] / double(pixels);
+  FusedLayer measure = {1, {pixels, channels}, {pixels, channels}}, normalize = measure;
+  measure.statistics = FusedLayer::Statistics::kMoments;
+  normalize.has_prologue = true, normalize.low = -kInfinity, normalize.high = kInfinity;
+  const Threads threads = any_threads();
+  Buffer workspace(set.fused_layer->workspace_size(normalize, true, threads.count));
+  FusedOperands first = {{input.data()},  {}, nullptr, input.data(), moments.data(),
+                         workspace.data()};
+  FusedOperands second = first;
+  second.given.moments = moments.data(), second.output = output.data();
+  set.fused_layer->forward(measure, first, {}, threads);
+  set.fused_layer->forward(normalize, second, {}, threads);
+  set.fused_layer->backward(
+      normalize, second,
+      {{grad.data(), channels}, nullptr, {result.data(), nullptr, grad_moments.data()}}, threads);
+  set.fused_layer->backward(
+      measure, first, {{result.data(), channels}, grad_moments.data(), {result.data()}}, threads);
+
+  Exact both(2 * channels), levels(channels), slopes(channels), expected(size);
+  for (Index at = 0; at < size; ++at) both[at % channels] += input[at] / double(pixels);
   for (Index at = 0, c = 0; at < size; c = ++at % channels) {
-    variances[c] += std::pow(input[at] - means[c], 2) / pixels;
+    both[channels + c] += std::pow(input[at] - both[c], 2) / pixels;
     levels[c] += grad[at] / double(pixels);
-    slopes[c] += grad[at] * double(input[at] - mean[c]) / pixels;
-    scale[c] = 1 / std::sqrt(variance[c]);
+    slopes[c] += grad[at] * double(input[at] - moments[c]) / pixels;
   }
+  double worst = workspace.intact() ? error_of(moments, both) : kInfinity;
   for (Index at = 0, c = 0; at < size; c = ++at % channels) {
-    expected[at] =
-        (grad[at] - levels[c] - (input[at] - mean[c]) * slopes[c] / variance[c]) * scale[c];
+    const double variance = moments[channels + c], deviation = input[at] - moments[c];
+    expected[at] = (grad[at] - levels[c] - deviation * slopes[c] / variance) / std::sqrt(variance);
+    worst = std::max(worst, std::abs(variance - both[channels + c]));
   }
-  set.batch_norm->backward(grad.data(), input.data(), pixels, channels, mean.data(), scale.data(),
-                           nullptr, nullptr, result.data(), products.data(), sums.data(),
-                           workspace.data(), any_threads());
-  return std::max({error_of(mean, means), error_of(variance, variances), error_of(result, expected),
-                   workspace.intact() ? 0.0 : kInfinity});
+  return std::max(worst, error_of(result, expected));
 }
 
 double lstm(const KernelSet& set) {

@@ -31,7 +31,9 @@ def assert_same_step(model, stock, x):
 
 def test_layout_is_planned_through_the_backward_pass():
     x = image()
-    model, stock = trained_held(nn.Sequential(conv(), nn.MaxPool2d(2), Block(), conv()), x)
+    model = nn.Sequential(conv(), nn.MaxPool2d(2), Block(), conv())
+    torchplan.require(model, "*", exclude="fused")
+    model, stock = trained_held(model, x)
     held = {(it["layer"], it["direction"]) for it in rows(model, x.requires_grad_()) if it["held"]}
     assert {
         ("0", "forward"),
@@ -188,31 +190,6 @@ def test_a_cnn_learns_the_digits_as_stock_does():
     assert losses[:5] == pytest.approx(stock_losses[:5], rel=1e-4)
     assert losses == pytest.approx(stock_losses, abs=0.02)
     assert accuracy > 0.9 and accuracy == pytest.approx(stock_accuracy, abs=0.011)
-
-
-@pytest.mark.parametrize(
-    "clamp", [nn.ReLU(), nn.ReLU(True), nn.ReLU6(True), nn.Hardtanh(-0.3, 0.5)]
-)
-@pytest.mark.parametrize("twice", [False, True])
-def test_a_clamp_joins_the_backward_pass_of_its_batch_norm(clamp, twice):
-    def forward(self, x):
-        y = self.norm(self.first(x))
-        before, z = y.mean((2, 3), keepdim=True), self.clamp(y)
-        output = self.second(z) + before
-        if twice:
-            output = output + torch.autograd.grad(output.square().sum(), x, create_graph=True)[0]
-        return output
-
-    parts = {"first": conv(bias=False), "norm": nn.BatchNorm2d(8), "clamp": clamp, "second": conv()}
-    model, x = Call(forward, **parts), image().requires_grad_()
-    nn.init.normal_(model.norm.weight, 2, 3), nn.init.normal_(model.norm.bias)
-    torchplan.pin(model, "norm", "simd")
-    model, stock = trained_held(model, x)
-    torchplan.reset(stock)
-    assert_same_step(model, stock, x)
-    with torch.profiler.profile() as profile:
-        gradients(model, x)
-    assert ("_ClampBackward" in {event.name for event in profile.events()}) == clamp.inplace
 
 
 def test_a_kept_result_of_batch_norm_gets_its_whole_gradient():

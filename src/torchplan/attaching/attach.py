@@ -179,10 +179,12 @@ def suspended(model: nn.Module, placed: bool = True) -> Iterator[None]:
 def without_graphs(model: nn.Module) -> Iterator[None]:
     """Layer by layer for a while, with captures and programs kept."""
     routers = [router for module in model.modules() if (router := router_of(module))]
-    roles = [(router, router.role) for router in routers if router.role.captures]
+    roles = [
+        (router, router.role) for router in routers if router.role.captures or router.role.trains
+    ]
     try:
         for router, role in roles:
-            router.role = msgspec.structs.replace(role, captures=False)
+            router.role = msgspec.structs.replace(role, captures=False, trains=False)
         yield
     finally:
         for router, role in roles:

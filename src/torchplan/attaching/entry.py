@@ -91,7 +91,9 @@ class Entry:
                 if route:
                     return route(first, *repeat.weights)
         role = router.role
-        idle = not (role.routing or role.opens_region or role.captures or function_modes())
+        idle = not (
+            role.routing or role.opens_region or role.captures or role.trains or function_modes()
+        )
         if idle and self.is_direct and module is not None and router.post is None:
             return type(module).forward(module, *args, **kwargs)
         if function_modes() and not role.detached and scope.any_scope():
@@ -126,6 +128,9 @@ class Entry:
                 return exporter.call(router, module, args, kwargs, self._by_layer)
             router.graphs = router.graphs or Graphs()
             return router.graphs.call(router, module, args, kwargs, self._by_layer)
+        if role.trains and self.name == "forward" and not wrap and is_grad_enabled():
+            router.graphs = router.graphs or Graphs()
+            return router.graphs.in_training().call(router, module, args, kwargs, self._by_layer)
         return self._by_layer(module, args, kwargs, wrap, pristine)
 
     def _by_layer(
@@ -134,7 +139,7 @@ class Entry:
         router, role = self.router, self.router.role
         if role.opens_region and router.may_open_region(module):
             inside = functools.partial(self._by_layer, module, wrap=wrap)
-            return in_new_region(role.fusing, inside, args, kwargs)
+            return in_new_region(inside, args, kwargs)
         if wrap is not None:
             method = wrap(self.original())
             if role.routing:

@@ -101,17 +101,23 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
         for name, module in modules.items()
         if (post := post_of(module)) and layers[name] is getattr(router_of(module), "layer", None)
     }
+    training = capturing
     if capturing is None:
+        training = [name for name, layer in layers.items() if layer.wants_training_graph()]
         capturing = [name for name, layer in layers.items() if layer.wants_graph()]
     # A graph passes posts by, so it must not lead to another device.
     elsewhere = _with_ancestors(n for n, it in posts.items() if it.spans or it.device.type != "cpu")
     captures = (_with_ancestors(capturing) & regions) - elsewhere if extension.kernels else set()
+    trains = (
+        _with_ancestors(training) - elsewhere if extension.kernels and private.can_hold else set()
+    )
+    trains = {name for name in trains if not _is_leaf(modules[name])}
 
     def entries_for(name: str, module: nn.Module) -> set[str]:
         needs_shield = scoped and (
             isinstance(module, WITH_FAST_PATHS) or not is_quiet(type(module))
         )
-        wanted = _has_forward(module) and (name in regions or needs_shield)
+        wanted = _has_forward(module) and (name in regions or name in trains or needs_shield)
         placed = posts[name].methods if name in posts else frozenset()
         return routed[name] | placed | ({"forward"} if wanted else set())
 
@@ -132,13 +138,14 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
             opens_region=name in regions,
             fusing=fusing and extension.kernels is not None,
             captures=name in captures,
+            trains=name in trains,
             passive=name not in pinned
             and (not routed[name] or _is_left_to_compiler(module, layer)),
             tracks=tracks,
             pinned_inside=name in pinned,
             scope_above=scoped if name else scope_above,
         )
-        router.graphs = router.graphs if name in captures else None
+        router.graphs = router.graphs if name in captures or name in trains else None
         router.forget_routes()
         set_entries(module, router, entries[name])
 

@@ -25,8 +25,10 @@ class Quantized(Candidate[Any]):
     def __init__(self, name: str) -> None:
         self.name, self.lowers_to = name, name.partition(".")[0]
 
-    def _doubt(self, rows: int, channels: int) -> str:
-        if channels < _FEWEST_CHANNELS:
+    def _doubt(self, problem: Any, rows: int) -> str:
+        if problem.changing_weights:
+            return "it is made for weights that are packed once"
+        if problem.weight[1] < _FEWEST_CHANNELS:
             return f"under {_FEWEST_CHANNELS} input channels, its vectors are mostly empty"
         if self.lowers_to.startswith("weights") and rows > MOST_DECODING_ROWS:
             return f"over {MOST_DECODING_ROWS} rows, it is no faster than {INT16}"
@@ -38,8 +40,7 @@ class QuantizedLinear(Quantized, Adaptive):
         return self._bind(problem).packed_bytes()
 
     def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
-        doubt = Adaptive.hopeless(self, problem, arriving)
-        return doubt or self._doubt(problem.rows, problem.weight[1])
+        return self._doubt(problem, problem.rows)
 
 
 class QuantizedConv(Quantized, NativeCandidate):
@@ -48,9 +49,7 @@ class QuantizedConv(Quantized, NativeCandidate):
     def hopeless(self, problem: ConvProblem, arriving: Layout) -> str:
         if self.lowers_to.startswith("weights"):
             return "it is made for the linear layers of decoders"
-        if problem.changing_weights:
-            return "it is made for weights that are packed once"
-        return self._doubt(0, problem.weight[1])
+        return self._doubt(problem, 0)
 
 
 CANDIDATES: list[Candidate[Any]] = [

@@ -102,12 +102,14 @@ def _trace(modules: tree.Tree, key: str, args: Any, kwargs: Any, varying: Varyin
     arguments = {"module": twins[""], "args": args, "kwargs": kwargs}
     scope: dict[str, Any] = {"__name__": __name__, "__builtins__": vars(builtins)}  # it adds more
     code, compiled = _forward.__code__.replace(co_name=key), []
+    records = torch.is_grad_enabled()
 
     def backend(module: torch.fx.GraphModule, inputs: list[Any]) -> Any:
         """Takes the weights out of the graph, so that the code that calls it does not load them."""
         given = zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True)
         found = {node: weights[id(it)] for node, it in given if id(it) in weights}
-        compiled.append((module.meta["backend_id"], plain_graph(module.graph, found, names), found))
+        graph = plain_graph(module.graph, found, names, records=records)
+        compiled.append((module.meta["backend_id"], graph, found))
         for node in found:
             for user in [*node.users]:
                 user.args, user.kwargs = (), {}

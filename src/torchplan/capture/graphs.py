@@ -1,11 +1,13 @@
 """Graphs: the captures of one module, and which of them a call may run."""
 
 import functools
+import operator
 import threading
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Graph
 
@@ -14,6 +16,7 @@ from torchplan.capture.guards import CaptureError
 from torchplan.capture.tree import Tree
 from torchplan.graph.partition import functionalize, hoist
 from torchplan.graph.rewrite import mark_caches, rewrite
+from torchplan.graph.training import for_training
 from torchplan.graph.widen import widen
 from torchplan.native import private
 from torchplan.runtime import caches, gate, turns
@@ -33,6 +36,7 @@ MOST_CAPTURES = 8  # of one module, with those that fail
 
 _GLOBAL_HOOKS = private.hook_tables(nn.Module()) + private.hook_tables(nn.Module(), "backward")
 _lock = threading.RLock()
+_requires_grad = operator.attrgetter("requires_grad")
 
 Function = Callable[[nn.Module, Any, Any], Any]
 
@@ -44,6 +48,11 @@ class _Look(NamedTuple):
     roles: list[Any]  # a new plan gives each router a new one
     run: Callable[..., Any] | None = None  # the graph, on its weights and its other inputs
     function: Function | None = None  # what stands for the forward method
+    weights: tuple[Tensor, ...] = ()  # in training, with whether each has a gradient
+    tracked: tuple[bool, ...] = ()
+
+    def stands(self, module: nn.Module) -> bool:
+        return self.guard.holds(module) and (*map(_requires_grad, self.weights),) == self.tracked
 
 
 class _Found(NamedTuple):
@@ -75,7 +84,12 @@ class _Capture:
     def __init__(self, tree: Tree, key: str, args: Any, kwargs: Any) -> None:
         started = time.perf_counter()
         self.trace = dynamo.trace(tree, key, args, kwargs)
-        prepare(self.trace.graph, grows_caches=True)
+        self._trains = torch.is_grad_enabled()
+        if self._trains:
+            rewrite(self.trace.graph)
+            functionalize(self.trace.graph)
+        else:
+            prepare(self.trace.graph, grows_caches=True)
         self.look: _Look | None = None
         self.seconds = time.perf_counter() - started
 
@@ -83,19 +97,25 @@ class _Capture:
         if not self.trace.accepts(arguments):
             return None
         look = self.look
-        if look is None or not look.guard.holds(module):
+        if look is None or not look.stands(module):
             look = self.look = self._look_again(Tree(module), look)
         return look.function
 
     def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
         guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
         tree.routers[""].layer.mind_weights()
+        every = (*tree.weights().values(),) if self._trains else ()
+        look = _Look(guard, roles, weights=every, tracked=(*map(_requires_grad, every),))
         if tree.obstacle() or tree.describe(self.trace.reads) != self.trace.description:
-            return _Look(guard, roles)
+            return look
         run = last.run if last and [*map(id, roles)] == [*map(id, last.roles)] else None
-        run = run or executable(self.trace.graph, Layers(tree.modules, tree.routers))
+        if run is None:
+            graph, layers = self.trace.graph, Layers(tree.modules, tree.routers)
+            run = executable(
+                for_training(graph, layers.may_fuse) if self._trains else graph, layers
+            )
         weights = map([*tree.weights().values()].__getitem__, self.trace.weights)
-        return _Look(guard, roles, run, self.trace.wrap(functools.partial(run, *weights)))
+        return look._replace(run=run, function=self.trace.wrap(functools.partial(run, *weights)))
 
 
 class Graphs:
@@ -106,9 +126,18 @@ class Graphs:
         self.failure = ""  # why no further capture is tried
         self._key, self._failures = dynamo.new_key(), 0
         self._refusal: _Refusal | None = None
+        self._training: Graphs | None = None
+
+    def in_training(self) -> "Graphs":
+        """Those for calls with gradients on, which are counted and given up by themselves."""
+        self._training = self._training or Graphs()
+        return self._training
+
+    def all_captures(self) -> list[_Capture]:
+        return self.captures + (self._training.captures if self._training else [])
 
     def forget_programs(self) -> None:
-        for capture in self.captures:
+        for capture in self.all_captures():
             capture.look = None
 
     def call(
@@ -125,7 +154,7 @@ class Graphs:
         self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
         layer = router.layer
-        found = _Found(reason=layer.plan.uncaptured or _unfit_call())
+        found = _Found(reason=_unfit_call(layer.plan.uncaptured))
         if not found.reason and private.dispatch_modes():  # our own, which the gate lets pass
             with private.without_dispatch_stack():
                 found = self._find(module, args, kwargs)
@@ -183,13 +212,24 @@ class Graphs:
 
 
 def _run(graph: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
+    records = torch.is_grad_enabled()
     try:
-        return graph(args, kwargs) if current_region() else in_new_region(True, graph, args, kwargs)
+        return graph(args, kwargs) if current_region() else in_new_region(graph, args, kwargs)
+    except BaseException:
+        torch.set_grad_enabled(records)  # as the end of a `no_grad` block would have
+        raise
     finally:
         caches.separate()
 
 
-def _unfit_call() -> str:
+def _unfit_call(in_inference: str) -> str:
+    if not torch.is_grad_enabled():
+        if in_inference:
+            return in_inference
+    elif private.saves_through_hooks():  # which must get the same tensors when it runs again
+        return "a checkpoint"
+    elif torch.is_inference_mode_enabled():
+        return "gradients are on in inference mode"
     if private.any_autocast():
         return "autocast"
     if any(_GLOBAL_HOOKS):
@@ -206,5 +246,6 @@ def _plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
         if type(it) is not Held or vars(it).keys() - {"sizes", ORIGINS}:
             for each in tensors_in(it):
                 settle(each)
-    seen = {id(it): as_stock_sees(it) for it in args if type(it) is Held}
+    held = (it for it in args if type(it) is Held)
+    seen = {id(it): as_stock_sees(it).requires_grad_(it.requires_grad) for it in held}
     return tuple(seen.get(id(it), it) for it in args)

@@ -22,27 +22,45 @@ _OPAQUE = (
     torch._native_multi_head_attention,
     torch._transformer_encoder_layer_fwd,
 )
+_ON_GRADIENTS = (
+    "backward",
+    "grad",
+    "_autograd_grad",
+    "detach_",
+    "requires_grad_",
+    "retain_grad",
+    "register_hook",
+)
 _TRANSFORMS = ("_vmap_", "_grad_increment", "_jvp_", "enter_dual_level")  # torch.func's calls
 
 
 def plain_graph(
-    traced: Graph, weights: Collection[Node], names: dict[int, str], given: Collection[Node] = ()
+    traced: Graph,
+    weights: Collection[Node],
+    names: dict[int, str],
+    given: Collection[Node] = (),
+    records: bool = False,
 ) -> Graph:
-    """Any attributes among the `given` nodes become placeholders."""
+    """Any attributes among the `given` nodes become placeholders. It `records` gradients."""
     graph, copies = Graph(), dict[Node, Node]()
-    memories = _memories(traced)
+    memories, trains = _memories(traced), records
     for node in sorted(traced.nodes, key=lambda it: (it not in weights, it not in given)):
         if node.target is torch._C._log_api_usage_once:
             continue
         op, target = ("placeholder", node.name) if node in given else (node.op, node.target)
         if node not in given:
-            _check(node)
+            _check(node, trains)
+        if node.target is torch._C._set_grad_enabled:
+            records = bool(node.args[0])
         args, kwargs = map_arg((node.args, node.kwargs), copies.__getitem__)
         plain = copies[node] = graph.create_node(op, target, args, kwargs, node.name)
         stack = (int(key.partition("@")[0]) for key in node.meta.get("nn_module_stack", ()))
         layer = ["", *(names[key] for key in stack if key in names)][-1]
-        facts = _facts(node.meta.get("example_value"), *memories)
-        plain.meta["facts"] = facts._replace(layer=layer, weight=node in weights)
+        value = node.meta.get("example_value")
+        tracked = trains and any(it.requires_grad for it in _tensors(value))
+        plain.meta["facts"] = _facts(value, *memories)._replace(
+            layer=layer, weight=node in weights, tracked=tracked, records=records
+        )
     return graph
 
 
@@ -66,7 +84,7 @@ def _memories(traced: Graph) -> tuple[dict[int, int], set[int]]:
     return {it: root for it, root in first.items() if root in written or root in dropped}, written
 
 
-def _check(node: Node) -> None:
+def _check(node: Node, trains: bool) -> None:
     name = getattr(node.target, "__name__", "")
     if node.op in ("get_attr", "call_module") or isinstance(
         node.target, private_compiler.HigherOrderOperator
@@ -76,10 +94,12 @@ def _check(node: Node) -> None:
         raise CaptureError("it calls into one of torch's attention modules by another way")
     if node.meta.get("unbacked_bindings"):
         raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
+    if trains and ((name or node.target) in _ON_GRADIENTS or "hook" in name):
+        raise CaptureError(f"it takes part in the backward pass ({name or node.target})")
     changes_mode = (
         name.startswith(_TRANSFORMS)
-        or (name == "_set_grad_enabled" and node.args[0])
-        or (name == "_enter_inference_mode" and not node.args[0])
+        or (name == "_set_grad_enabled" and node.args[0] and not trains)
+        or (name == "_enter_inference_mode" and (trains or not node.args[0]))
         or (name == "_enter_autocast" and node.args[2] is not False)
     )
     if changes_mode:

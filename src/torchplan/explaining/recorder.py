@@ -191,8 +191,9 @@ class Recorder(Observer):
             )
         return key
 
-    def absorbed(self, layer: Layer, problem: Problem) -> None:
+    def absorbed(self, layer: Layer, problem: Problem, calls: int = 0) -> None:
         key = (layer.name, problem, FUSED)
+        self._calls[key] += calls
         if key not in self.rows:
             trials = [Trial(FUSED), *layer.terms(problem).screen_all(problem)]
             self.rows[key] = _row(

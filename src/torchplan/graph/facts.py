@@ -17,7 +17,9 @@ class Facts(NamedTuple):
     order: Shape = ()  # of a tensor's axes in memory, the outermost first
     boolean: bool = False  # a tensor of bool on the CPU
     indices: bool = False  # one of int64
-    ordinary: bool = False  # float32 on the CPU, with no gradient
+    ordinary: bool = False  # float32 on the CPU
+    tracked: bool = False  # it has a gradient, in a graph for training
+    records: bool = False  # gradients are on when it runs
     narrow: Any = None  # the dtype, of bfloat16 and float16 that are ordinary otherwise
     weight: bool = False  # a parameter or a buffer of the captured module
     tensor: int = 0  # equal for nodes that give the same tensor object

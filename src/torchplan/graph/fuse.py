@@ -1,9 +1,14 @@
 """Groups operations so that each group is one pass over memory:
 
 [scale, shift, activation, padding] -> kernel -> scale, shift -> residual -> activation
+
+In training, a kernel's own result must be saved, so all that follows goes before the next:
+
+[scale, shift -> residual -> activation -> gate -> dropout] -> kernel
 """
 
 import dataclasses
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -32,6 +37,7 @@ class Group:
     activation: Activation | None = None
     adds_last: bool = False
     border: ops.Pad | None = None
+    dropout: ops.Dropout | None = None
     factor: "Group | None" = None  # a product on the same input, whose result multiplies this one's
 
     def names(self) -> tuple[str, ...]:
@@ -43,19 +49,8 @@ class Group:
 def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Any, Any]) -> list[Group]:
     """`kernels` has the NativeConv of the planned calls that have one."""
     operations = _live(list(_simplified(operations)), results)
-    users: defaultdict[Value, list[Op | None]] = defaultdict(list)
-    for user, values in [(None, results), *((op, op.operands()) for op in operations)]:
-        for value in values:
-            users[value].append(user)
-    taken: set[Op] = set()
-
-    def grown(group: Group) -> Group:
-        taken.update(group.members)
-        while len(readers := users[group.result]) == 1 and (op := readers[0]) and op not in taken:
-            if not _extend(group, op):
-                break
-            taken.add(op)
-        return group
+    users, taken = _users(operations, results), set[Op]()
+    grown = functools.partial(_grown, _extend, users, taken)
 
     # Of two layers that meet in a sum, the later one adds.
     weighted = (op for op in reversed(operations) if isinstance(op, ops.Planned) and op.weight)
@@ -77,6 +72,74 @@ def fuse(operations: list[Op], results: list[Value], kernels: Mapping[Any, Any])
     inner |= _gated(groups, users, kernels)
     position = {op.result: at for at, op in enumerate(operations)}
     return sorted((it for it in groups if it not in inner), key=lambda it: position[it.result])
+
+
+def fuse_for_training(operations: list[Op], results: list[Value]) -> list[Group]:
+    """A pointwise pass that gains nothing over torch's own calls is in no group."""
+    users, taken, groups = _users(operations, results), set[Op](), dict[Value, Group]()
+    for op in (it for it in operations if it not in taken):
+        if isinstance(op, ops.Planned | ops.LayerNorm):
+            last = len(op.input.shape) - 1
+            group = Group(op, op.input, op.result, getattr(op, "axis", last), [op])
+            before = groups.get(op.input) if len(users[op.input]) == 1 else None
+            if before and not before.op and before.axis in (None, group.axis):
+                group.before = groups.pop(op.input)
+            groups[op.result] = group
+        else:
+            image = next((it for it in op.operands() if it.shape == op.result.shape), op.input)
+            if _extend_for_training(group := Group(None, image, image), op):
+                groups[_grown(_extend_for_training, users, taken, group).result] = group
+    position = {op.result: at for at, op in enumerate(operations)}
+    worthy = (it for it in groups.values() if it.axis is not None)
+    return sorted(worthy, key=lambda it: position[it.result])
+
+
+def _users(operations: list[Op], results: list[Value]) -> Mapping[Value, list[Op | None]]:
+    users: defaultdict[Value, list[Op | None]] = defaultdict(list)
+    for user, values in [(None, results), *((op, op.operands()) for op in operations)]:
+        for value in values:
+            users[value].append(user)
+    return users
+
+
+def _grown(extend: Any, users: Mapping[Value, Any], taken: set[Op], group: Group) -> Group:
+    taken.update(group.members)
+    while len(readers := users[group.result]) == 1 and (op := readers[0]) and op not in taken:
+        if not extend(group, op):
+            break
+        taken.add(op)
+    return group
+
+
+def _extend_for_training(group: Group, op: Op) -> bool:
+    multiplied, last = bool(group.gate or group.dropout), len(op.result.shape) - 1
+    if group.adds_last or op.result.shape != group.result.shape:
+        return False
+    if isinstance(op, ops.Dropout) and not group.dropout and group.axis in (None, last):
+        group.dropout, group.axis = op, last
+    elif isinstance(op, ops.Arithmetic) and op.kind == ops.MULTIPLY and not group.gate:
+        gate = op.other if op.input is group.result else op.input
+        axes = (it for it in (1, last) if group.axis in (None, it) and _is_gate(gate, it, last))
+        if (axis := next(axes, None)) is None or gate.shape == op.result.shape:
+            return False
+        group.gate, group.axis = gate, axis
+    elif isinstance(op, ops.Arithmetic):
+        extends = _extend(group, op)
+        group.adds_last = extends and (multiplied or group.adds_last)
+        return extends
+    else:
+        late = isinstance(op, ops.BatchNorm) and bool(group.members)
+        odd_axis = isinstance(op, ops.Affine) and op.axis not in (None, 1, last)
+        return not (multiplied or late or odd_axis) and _extend(group, op)
+    group.members.append(op)
+    group.result = op.result
+    return True
+
+
+def _is_gate(value: Value, axis: int, last: int) -> bool:
+    """Whether it has at most a number for each channel of each image."""
+    others = (size for at, size in enumerate(value.shape) if at not in (0, axis))
+    return len(value.shape) == last + 1 > 2 and all(size == 1 for size in others)
 
 
 def _gated(

@@ -96,6 +96,8 @@ class Call(Pattern):
         inputs = [facts_of(it) for it in node.all_input_nodes]
         if any(it.written or not (it.ordinary or it.shape is None) for it in inputs):
             return None
+        if any(it.tracked for it in inputs) and not facts_of(node).records:
+            return None
         missing = len(self._arguments) - len(node.args)
         keywords = self._names[len(self._names) - missing :] if missing > 0 else []
         if node.kwargs.keys() - self._ignored != set(keywords):

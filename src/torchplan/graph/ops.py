@@ -75,6 +75,22 @@ class Affine(Op):
     axis: int | None = None
 
 
+@dataclass(eq=False, kw_only=True)
+class BatchNorm(Affine):
+    """The vectors are the running mean and variance, the weight and the bias."""
+
+    epsilon: float
+    training: bool = False  # it takes the batch's moments, so it cannot be folded
+    momentum: float = 0.0
+
+
+@dataclass(eq=False)
+class Dropout(Op):
+    """Only a graph for training has it."""
+
+    rate: float
+
+
 @dataclass(eq=False)
 class Activate(Op):
     activation: Activation

@@ -98,7 +98,7 @@ def functionalize(graph: Graph) -> None:
 
 
 def recognise(
-    graph: Graph, without_identities: bool = False
+    graph: Graph, without_identities: bool = False, trains: bool = False
 ) -> tuple[dict[Node, Any], dict[Node, Op]]:
     """A Value or a number for each node, and the operations, at the sizes that were captured."""
     known: dict[Node, Any] = {}
@@ -109,7 +109,7 @@ def recognise(
             known[node] = facts.number
             continue
         known[node] = Value(node, facts.shape, readers.is_constant(node, known))
-        if not known[node].constant and (op := readers.read(node, known)):
+        if not known[node].constant and (op := readers.read(node, known, trains)):
             if without_identities and isinstance(op, ops.Reshape) and op.input.shape == facts.shape:
                 known[node] = op.input
             else:
@@ -131,14 +131,16 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
         constant = isinstance(known[node], Value) and known[node].constant
         return constant or is_view(node) or facts_of(node).number is not None
 
-    def why_not(node: Node) -> str:
-        if (whole := _tuple_in(node)) and (reason := why_not(whole)):
-            return reason
+    def own_reason(node: Node) -> str:
         if not (is_free(node) or node in found):
             return "the executor has no such call"
         if node.meta.get(MUTATES) and not is_free(node):
             return "it writes to a tensor that is used elsewhere"
         return objection(node)
+
+    def why_not(node: Node) -> str:
+        whole = _tuple_in(node)
+        return (own_reason(whole) if whole else "") or own_reason(node)
 
     for node in [*graph.nodes]:  # so that no tuple is a segment's input
         if (whole := _tuple_in(node)) and whole.op != "placeholder":

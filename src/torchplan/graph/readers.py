@@ -27,7 +27,9 @@ from torchplan.graph.ops import (
     Affine,
     Arithmetic,
     Attend,
+    BatchNorm,
     Cat,
+    Dropout,
     Join,
     LayerNorm,
     Lookup,
@@ -83,7 +85,7 @@ def _weighted(input: Value, weight: Value, bias: Any, axis: int) -> Op | None:
     return Planned(input, weight, bias, axis) if _constant(weight, bias) else None
 
 
-@_reads("conv1d conv2d conv_transpose2d")
+@_reads("conv1d conv2d conv_transpose1d conv_transpose2d")
 def _conv(input: Value, weight: Value, bias: Any = None, *_: Any, **__: Any) -> Op | None:
     return _weighted(input, weight, bias, 1) if len(input.shape) == len(weight.shape) else None
 
@@ -153,8 +155,22 @@ def _batch_norm(
         return scale, (0 if bias is None else bias) - mean * scale
 
     vectors = (running_mean, running_var, weight, bias)
-    usual = not training and running_mean and running_var and _is_number(eps) and eps > 0
-    return Affine(input, "batch_norm", fold, vectors, 1) if usual and _constant(*vectors) else None
+    if not (_is_number(eps) and eps > 0 and _constant(*vectors)):
+        return None
+    if not training:
+        return (
+            running_mean
+            and running_var
+            and BatchNorm(input, "batch_norm", fold, vectors, 1, epsilon=eps)
+        )
+    kept = [it.node for it in vectors[:2] if it]
+    dense = all(it.op == "placeholder" and facts_of(it).whole for it in kept) and len(kept) != 1
+    how: Any = {"epsilon": eps, "training": True, "momentum": momentum}
+    return (
+        BatchNorm(input, "batch_norm", fold, vectors, 1, **how)
+        if dense and _is_number(momentum)
+        else None
+    )
 
 
 _READERS[F.batch_norm] = _batch_norm
@@ -205,7 +221,8 @@ def _arithmetic(kind: int) -> Reader:
     name, fold = "shift" if kind in (ADD, SUBTRACT) else "scale", _FOLDS[kind]
 
     def read(input: Any, other: Any) -> Op | None:
-        if kind in (ADD, MULTIPLY) and (not isinstance(input, Value) or input.constant):
+        swaps = isinstance(other, Value) and (not isinstance(input, Value) or input.constant)
+        if kind in (ADD, MULTIPLY) and swaps:
             input, other = other, input
         if not isinstance(input, Value):
             return None
@@ -254,10 +271,17 @@ def _reshape(input: Value, *_: Any, **__: Any) -> Op | None:
 
 
 def _dropout(input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Any:
-    return None if training else Reshape(input)
+    if not (training and p):
+        return Reshape(input)
+    return Dropout(input, p) if _is_number(p) and 0 < p < 1 else None
 
 
-_READERS.update(dict.fromkeys((F.dropout, F.dropout1d, F.dropout2d, F.dropout3d), _dropout))
+def _channel_dropout(*arguments: Any, **keywords: Any) -> Op | None:
+    return op if isinstance(op := _dropout(*arguments, **keywords), Reshape) else None
+
+
+_READERS[F.dropout] = _dropout
+_READERS.update(dict.fromkeys((F.dropout1d, F.dropout2d, F.dropout3d), _channel_dropout))
 
 
 _VIEW_KEYWORDS = {"dim", "dim0", "dim1", "dims", "chunks", "start", "length", "index"}
@@ -369,8 +393,11 @@ _CONSTANT_ONLY = spellings("rsqrt sqrt reciprocal exp neg pow interpolate matmul
 _CONSTANT_ONLY |= {composites.widened}
 
 
-def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
-    """`known` has a Value, or else a number, for each of the node's arguments."""
+def read(node: Node, known: Mapping[Node, Any], trains: bool = False) -> Op | None:
+    """`known` has a Value, or else a number, for each of the node's arguments.
+
+    With `trains`, it also gives the operations that only a fused layer can do.
+    """
     reader = _READERS.get(node.target)
     args, kwargs = map_arg((node.args, node.kwargs), known.__getitem__)
     tensors = [it for it in (node, *node.all_input_nodes) if facts_of(it).shape is not None]
@@ -389,6 +416,8 @@ def read(node: Node, known: Mapping[Node, Any]) -> Op | None:
     try:
         op = reader(*args, **kwargs)
     except TypeError:  # arguments that it has no name for, such as `out`, or a tensor for a size
+        return None
+    if not trains and (isinstance(op, Dropout) or (isinstance(op, BatchNorm) and op.training)):
         return None
     if not (facts_of(node).shape or isinstance(op, Select)):
         return None

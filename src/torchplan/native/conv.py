@@ -136,7 +136,7 @@ class NativeConv:
         """What `pack` gives for weights that are exact in 16 bits, or 0 if it has no such form."""
         return 4 * self.core.narrow_size()
 
-    def _filters_in(self, weight: Tensor) -> tuple[int, Shape]:
+    def filters_in(self, weight: Tensor) -> tuple[int, Shape]:
         """csrc/core.h's Filters."""
         address, (outs, ins, rows, columns) = weight.data_ptr(), weight.stride()
         if Filters.EXCHANGED in self.filters:
@@ -154,7 +154,7 @@ class NativeConv:
 
     def pack(self, weight: Tensor) -> Tensor:
         weight = weight.resolve_neg()
-        filters, threads = self._filters_in(weight), get_num_threads()
+        filters, threads = self.filters_in(weight), get_num_threads()
         if floats := self.core.narrow_size():
             packed = in_huge_pages(weight.new_empty(floats))
             if self.core.pack_narrow(*filters, packed.data_ptr(), threads):
@@ -179,7 +179,7 @@ class NativeConv:
         self.core.run_unpacked(
             image.data_ptr(),
             nhwc,
-            *self._filters_in(weight),
+            *self.filters_in(weight),
             new_step(self.out_channels, bias),
             result.data_ptr(),
             self.writes_nhwc,

@@ -230,6 +230,11 @@ def in_backward() -> bool:
     return _graph_task() >= 0
 
 
+def bare_apply(node: Any) -> Callable[..., Any]:
+    """An autograd Function's `apply` without its Python, which only function transforms need."""
+    return getattr(super(torch.autograd.Function, node), "apply", node.apply)
+
+
 def saves_through_hooks() -> bool:
     """Whether other code, such as a checkpoint, gets the tensors that autograd saves."""
     return _saving_hooks(False) is not None

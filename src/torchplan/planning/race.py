@@ -12,7 +12,7 @@ from torchplan.candidates import OPERATIONS
 from torchplan.planning.bench import Bench, too_far
 from torchplan.planning.evidence import Timings, key_of, stored_name
 from torchplan.planning.screening import screen
-from torchplan.problem import Layout, Problem
+from torchplan.problem import GRADIENTS, Layout, Problem
 from torchplan.timing import Trial
 from torchplan.units import format_size
 
@@ -76,6 +76,10 @@ def race(
 
 
 def _cost_of_a_cut(problem: Problem) -> float:
+    """In training, a fused layer falls into three nodes, with its input and its output between."""
+    if problem.direction in GRADIENTS or problem.changing_weights:
+        tensors = (problem.input, getattr(problem, "output", ()))
+        return 6 * _CUT + 2 * _CUT_BYTE * problem.itemsize * sum(map(math.prod, tensors))
     return _CUT + _CUT_BYTE * problem.itemsize * math.prod(problem.input)
 
 

@@ -36,17 +36,18 @@ class Passes:
         solver = self._solvers.get(direction)
         if solver is None:
             held_input, held_output = self._layouts.held_input, self._layouts.hold_output
+            fuse = () if self._layouts.in_graph else None
             if direction == "grad_input":
-                arrival = Arrival(held_output, may_hold=held_input)
+                arrival = Arrival(held_output, held_input, fuse)
             else:
-                arrival = Arrival(held_input or held_output)
+                arrival = Arrival(held_input or held_output, False, fuse)
             step = self._layer.step(self.problem.towards(direction), arrival, operands)
             solver = self._solvers[direction] = step.solver
         return solver(*operands)
 
     def in_backward(self, direction: Direction, node: type[Function], *operands: Any) -> Any:
         """Runs a direction from inside a backward pass, as a node if that pass is recorded."""
-        if reason := gate.closed() or _unusual(operands):
+        if reason := gate.closed() or unusual(operands):
             self._layer.step_back(self.operation, operands[0], reason)
             problem = self.problem.towards(direction)
             return stock_for(problem).run(problem, *operands)
@@ -56,7 +57,7 @@ class Passes:
             return self.solve(direction, operands)
 
 
-def _unusual(operands: Operands) -> str:
+def unusual(operands: Operands) -> str:
     for operand in operands:
         if isinstance(operand, Tensor):
             settle(operand)  # a backward pass may run inside the model's call

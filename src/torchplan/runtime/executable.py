@@ -8,14 +8,19 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
+from torchplan.candidate import FUSED
 from torchplan.candidates import FRONTS, OPERATION_OF, through_front
 from torchplan.choice import LayerPlan
+from torchplan.graph import relayout
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import WHY, partition
 from torchplan.graph.rewrite import RESPELT
-from torchplan.operation import Dispatch
+from torchplan.graph.training import FUSED_LAYER, TRAINED
+from torchplan.operation import Bilinear, Dispatch
 from torchplan.planning.terms import Terms
+from torchplan.runtime.fused import FusedLayer
 from torchplan.runtime.layer import Layer
+from torchplan.runtime.relayout import in_order
 from torchplan.runtime.router import Router
 from torchplan.runtime.segment import Segment
 
@@ -44,7 +49,20 @@ class Layers:
 
     def objection(self, node: Node) -> str:
         """What the plan has against running a node on the executor."""
+        if node.meta.get(TRAINED):
+            return "it is part of training"
         return self.objection_in(facts_of(node).layer, node)
+
+    def may_fuse(self, node: Node) -> bool:
+        """Into a layer for training, which has no choice of kernels but for a weight."""
+        name, operation = facts_of(node).layer, OPERATION_OF.get(node.target)  # type: ignore[arg-type]
+        layer = self._layers[name]
+        if isinstance(operation, Bilinear):
+            return name in self._routers and not self.objection_in(name, node)
+        op = operation.name if operation else "conv2d"
+        terms = [Terms.about(layer.plan, layer.settings, op, it) for it in ("forward", "backward")]
+        pins = {it.pin for it in terms} - {None, FUSED} if operation else set()
+        return not (self.objection_in(name, node) or pins)
 
     def objection_in(self, name: str, node: Node) -> str:
         layer, operation = self._layers[name], OPERATION_OF.get(node.target)  # type: ignore[arg-type]
@@ -62,11 +80,17 @@ class Layers:
     def host_call(self, node: Node) -> Callable[..., Any] | None:
         """What makes a torch call, unless that can be made as it is."""
         target, layer, router = node.target, self(node), self._routers.get(facts_of(node).layer)
+        if it := node.meta.get(FUSED_LAYER):
+            return FusedLayer(it, layer, None if it.norm is None else self._layers[it.norm])
+        if target is relayout.in_order:
+            plans = [self._layers[name].plan for name in node.meta.get(relayout.ORIGINS, ())]
+            holds = [any(it.hold for it in plan.choices.values()) for plan in plans]
+            return functools.partial(in_order, may_hold=bool(holds) and all(holds))
         if router and target in FRONTS and (layer.plans(_name(target)) or RESPELT not in node.meta):
-            if layer.observer:
+            if layer.observer and not node.meta.get(TRAINED):
                 layer.observer.left_outside(self.root, layer, _name(target), node.meta.get(WHY, ""))
             return functools.partial(_planned_call, self.dispatch_for, router, target)
-        if not (layer.observer and node.meta.get(WHY)):
+        if not (layer.observer and node.meta.get(WHY)) or node.meta.get(TRAINED):
             return None
         layer.observer.left_outside(self.root, layer, _name(target), node.meta[WHY])
         if isinstance(target, str) and not hasattr(Tensor, target):

@@ -164,6 +164,18 @@ class Layer:
             choice.wants_program() and self.may_fuse(problem) for problem, choice in choices
         )
 
+    def may_train_fused(self, problem: Problem) -> bool:
+        ours = (problem.device, problem.dtype) == (
+            "cpu",
+            "float32",
+        ) and problem.direction in GRADIENTS
+        weighted = isinstance(OPERATIONS[problem.op], Bilinear) and len(problem.input) < 5
+        return ours and weighted and self.terms(problem.towards("forward")).allows_fusion()
+
+    def wants_training_graph(self) -> bool:
+        choices = self.plan.choices.items() if self.settings.capture else ()
+        return any(it.candidate != STOCK and self.may_train_fused(p) for p, it in choices)
+
     def holds_for_backward(self) -> bool:
         """Whether it holds results, and was tuned with its gradients."""
         choices = self.plan.choices
@@ -221,7 +233,7 @@ class Layer:
             solver = flushing(solver)
         if private.is_profiling():
             label = f"torchplan {layer_label(self.name)} {problem.direction}: {candidate.name}"
-            solver = _labelled(label, solver)
+            solver = labelled(label, solver)
         step = Step(problem, conditions, candidate, solver, kernel, choice)
         return (
             step._replace(solver=self.observer.watch(self, step, operands))
@@ -431,12 +443,12 @@ class Layer:
         return self.packed.packer(groups, self.settings.weight_check)
 
 
-def _labelled(label: str, solver: Solver) -> Solver:
-    def labelled(*operands: Any) -> Any:
+def labelled(label: str, solver: Solver) -> Solver:
+    def run(*operands: Any) -> Any:
         with record_function(label):
             return solver(*operands)
 
-    return labelled
+    return run
 
 
 def _size_class(problem: Problem) -> tuple[Any, ...]:

@@ -48,8 +48,9 @@ class Observer:
     def watch(self, layer: "Layer", step: Step, operands: Operands) -> Solver:
         return step.solver
 
-    def absorbed(self, layer: "Layer", problem: Problem) -> None:
-        """A call that has become part of a program, with no candidate of its own."""
+    def absorbed(self, layer: "Layer", problem: Problem, calls: int = 0) -> None:
+        """A call that has become part of another, with no candidate of its own. Programs count
+        their `calls` later."""
 
     def entered(self, layer: "Layer", reason: str) -> None:
         """A module runs as a graph, unless there is a reason why not."""

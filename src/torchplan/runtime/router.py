@@ -36,6 +36,7 @@ class Flags(msgspec.Struct, frozen=True, kw_only=True):
     opens_region: bool = False
     fusing: bool = False  # the model's plan fuses calls
     captures: bool = False  # without gradients, it runs as a graph if it can
+    trains: bool = False  # the same with gradients on
     pinned_inside: bool = False  # a fast path of torch's would pass a pin by
     scope_above: bool = False  # the model around it has scopes
     detached: bool = False  # only other code that wrapped an entry still calls it

@@ -46,8 +46,8 @@ Held.ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
 
 
 class Region:
-    def __init__(self, fusing: bool, tracks: bool) -> None:
-        self.tracks, self.clamps = tracks, fusing and tracks
+    def __init__(self, tracks: bool) -> None:
+        self.tracks = tracks
         self.held: list[weakref.ref[Tensor]] = []
 
     def empty(self) -> None:
@@ -68,16 +68,14 @@ state = _State()
 _strangers = threading.RLock()  # threads that a region's own has handed a held tensor to
 
 
-def in_new_region(
-    fusing: bool, enter: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
+def in_new_region(enter: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for argument in (*args, *kwargs.values()):
         if type(argument) is not Tensor:
             settle(argument)  # a held tensor here is another thread's
     outer, tracks = state.region, torch.is_grad_enabled()
     if outer:
         outer.empty()
-    region = Region(fusing, tracks)
+    region = Region(tracks)
     try:
         state.region = region
         return enter(args, kwargs)

@@ -1,27 +1,16 @@
 """What happens when a torch function gets a held tensor: it follows, or gets a plain one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.candidates.batch_norm.native import clamp_after
 from torchplan.native import private
 from torchplan.native.layout import is_dense, layouts_differ, relayout
 from torchplan.runtime import gate
 from torchplan.runtime.followers import FOLLOWERS
 from torchplan.runtime.standins import ORIGINS, Held, current_region, hold, origins_of, settle
-
-# In training, a clamp joins the backward pass of the batch norm before it. Only in place: otherwise
-# somebody could ask for the gradient of what comes before. Each of these gives the limits.
-_CLAMPS: dict[Any, Callable[..., Any]] = {
-    F.relu: lambda inplace=False: inplace and (0.0, torch.inf),
-    F.relu6: lambda inplace=False: inplace and (0.0, 6.0),
-    F.hardtanh: lambda min_val=-1.0, max_val=1.0, inplace=False: inplace and (min_val, max_val),
-    **dict.fromkeys((torch.relu_, Tensor.relu_), lambda: (0.0, torch.inf)),
-}
 
 
 def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -32,8 +21,6 @@ def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any
 
 def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     region = None if gate.closed() else current_region()
-    if region and region.clamps and func in _CLAMPS and args and _clamped(func, args, kwargs):
-        return args[0]
     tensors = [*_tensors_in(args), *_tensors_in(kwargs.values())]
     held: list[Tensor] = [tensor for tensor in tensors if type(tensor) is Held]
     if not held and any(type(each) in (dict, slice) for each in (*args, *kwargs.values())):
@@ -45,17 +32,6 @@ def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for tensor in held:
         settle(tensor)
     return func(*args, **kwargs)
-
-
-def _clamped(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    tensor, limits = args[0], _CLAMPS[func](*args[1:], **kwargs)
-    if not limits or any(isinstance(it, Tensor) for it in limits) or not limits[0] <= limits[1]:
-        return False
-    tensor.__class__ = Tensor
-    try:
-        return clamp_after(tensor, *limits)
-    finally:
-        tensor.__class__ = Held
 
 
 def _tensors_in(values: Any) -> Iterator[Tensor]:

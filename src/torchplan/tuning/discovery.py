@@ -94,7 +94,8 @@ class Discovery:
         return hidden + [
             layer.name
             for layer, problem in self.usages
-            if problem.op in FUSING and problem.direction == "forward" and layer.may_fuse(problem)
+            if (problem.op in FUSING and problem.direction == "forward" and layer.may_fuse(problem))
+            or layer.may_train_fused(problem)
         ]
 
     def add(self, site: Site) -> Usage:

@@ -42,6 +42,8 @@ class Racer(Observer):
             if self._discovery.capturing() and any(it.itemsize == 2 for _, it in self._usages):
                 self._pass(in_graphs=False)
             self._pass()
+            if self._rehearsal.backward and self._usages.keys() - self.raced:
+                self._pass(in_graphs=False)  # for what a graph took in, and a checkpoint will not
             return
         alike: defaultdict[Problem, list[Site]] = defaultdict(list)
         for site in self._usages:
@@ -115,8 +117,9 @@ class Racer(Observer):
         choice = layer.plan.choices.setdefault(problem, self._discovery.unraced(site))
         return choice.with_candidate(leanest.name) if leanest else choice
 
-    def absorbed(self, layer: Layer, problem: Problem) -> None:
-        layer.plan.choices.setdefault(problem, Choice())  # for when a hook keeps it apart
+    def absorbed(self, layer: Layer, problem: Problem, calls: int = 0) -> None:
+        if not calls:
+            layer.plan.choices.setdefault(problem, Choice())  # for when a hook keeps it apart
 
 
 def trials_of(site: Site) -> list[Trial]:

@@ -73,7 +73,7 @@ def tune(
     graphs = graphs_in(rehearsal.model)
     for layer, tried in graphs.items():
         layer.plan.uncaptured = "" if tried.captures else tried.failure
-    capturing = sum(it.seconds for tried in graphs.values() for it in tried.captures)
+    capturing = sum(it.seconds for tried in graphs.values() for it in tried.all_captures())
     seconds, first_call = discovery.seconds, None
     if time.perf_counter() + discovery.pass_seconds < deadline:
         _drop_buffers(rehearsal, checks=bool(capturing) and deadline == math.inf)

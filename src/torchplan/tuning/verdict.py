@@ -56,7 +56,7 @@ def set_capture(rehearsal: Rehearsal, capture: bool) -> None:
 
 
 def _has_graphs(rehearsal: Rehearsal) -> bool:
-    return any(graphs.captures for graphs in graphs_in(rehearsal.model).values())
+    return any(graphs.all_captures() for graphs in graphs_in(rehearsal.model).values())
 
 
 def is_forced(site: Site) -> bool:

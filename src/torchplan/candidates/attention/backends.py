@@ -47,6 +47,26 @@ def _additive(mask: Tensor | None, like: Tensor) -> Tensor | None:
     return torch.zeros_like(mask, dtype=like.dtype).masked_fill_(~mask, -math.inf)
 
 
+def by_math(problem: AttentionProblem, operands: Any, keep: Tensor | None = None) -> Tensor:
+    """`keep` is dropout's mask, if that is not to be drawn."""
+    query, key, value, mask, dropout, scale = operands
+    arguments = (
+        query,
+        key,
+        value,
+        _additive(mask, query),
+        dropout * (keep is None),
+        problem.causal,
+    )
+    output, weights = private.attention_math(
+        *arguments, scale=scale, enable_gqa=problem.repeats > 1
+    )
+    if keep is None:
+        return output
+    value = value.repeat_interleave(problem.repeats, -3) if problem.repeats > 1 else value
+    return (weights * (keep * (1 / (1 - dropout) if dropout < 1 else 0.0))) @ value
+
+
 def _score_bytes(problem: AttentionProblem) -> int:
     """The scores and their softmax, in float32 or wider."""
     return 2 * max(problem.itemsize, 4) * math.prod(problem.scores)
@@ -83,6 +103,10 @@ class Stock(_Backend):
         return problem.stock
 
     def run(self, problem: AttentionProblem, *operands: Any) -> Tensor:
+        if problem.dropout and not operands[4] and problem.stock == "aten.math":
+            return by_math(
+                problem, operands
+            )  # a race drops nothing, so stock would take another way
         return call(operands, problem.causal, problem.repeats > 1)
 
 
@@ -93,9 +117,7 @@ class Math(_Backend):
         return self._absence(private.attention_math)
 
     def run(self, problem: AttentionProblem, *operands: Any) -> Tensor:
-        query, key, value, mask, dropout, scale = operands
-        arguments = (query, key, value, _additive(mask, query), dropout, problem.causal)
-        return private.attention_math(*arguments, scale=scale, enable_gqa=problem.repeats > 1)[0]
+        return by_math(problem, operands)
 
 
 class _Fused(_Backend):

@@ -38,6 +38,7 @@ def on_one_row(kernel: Kernel) -> Kernel:
         pack and (lambda weight: pack(lift(weight))),
         kernel.packing,
         fused=kernel.fused,
+        gradient=kernel.gradient,
         unpacked=kernel.unpacked and lifting(kernel.unpacked),
     )
 

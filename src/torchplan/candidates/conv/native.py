@@ -91,17 +91,19 @@ class NativeCandidate(ConvCandidate):
         if problem.direction == "grad_weight":
             order = 1 if problem.transposed else -1
             kernel = Kernel(
-                lambda grad, _, image: bound.run(*(grad, image)[::order]), exact_strides=True
+                lambda grad, _, image: bound.run(*(grad, image)[::order]),
+                exact_strides=True,
+                gradient=bound,
             )
         elif problem.direction == "grad_input":
             kernel = _kernel_of(bound, _unbiased(bound.run), _unbiased(bound.run_unpacked))
         else:
-            kernel = _kernel_of(bound, bound.run, bound.run_unpacked)._replace(fused=bound)
+            kernel = _kernel_of(bound, bound.run, bound.run_unpacked)
         return on_one_row(kernel) if problem.rank == 1 else kernel
 
 
 def _kernel_of(conv: NativeConv, run: Any, unpacked: Any) -> Kernel:
-    return Kernel(run, conv.pack, conv.packing, exact_strides=True, unpacked=unpacked)
+    return Kernel(run, conv.pack, conv.packing, exact_strides=True, fused=conv, unpacked=unpacked)
 
 
 def _unbiased(run: Any) -> Any:

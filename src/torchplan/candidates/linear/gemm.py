@@ -26,15 +26,13 @@ class Adaptive(LinearCandidate):
     """
 
     name = "gemm.adaptive"
+    directions = DIRECTIONS[:2]
     native = fuses = True
 
     def refusals(self, problem: LinearProblem) -> Iterator[str]:
         yield from libraries.native_refusals(problem, widens=True)
         if extension.kernels:
             yield from _recipe(self.name, problem).refusals
-
-    def hopeless(self, problem: LinearProblem, arriving: Layout) -> str:
-        return "it is made for weights that are packed once" * problem.changing_weights
 
     def _bind(self, problem: LinearProblem) -> NativeConv:
         return _recipe(self.name, problem).bind("channels_last", linear=True)
@@ -55,7 +53,8 @@ class Adaptive(LinearCandidate):
         run = _runner(conv, problem)
 
         def widening(rows: Tensor, packed: Tensor, bias: Tensor | None) -> Tensor:
-            return run(rows.float(), packed, None if bias is None else bias.float()).to(dtype)
+            bias = bias.float() if bias is not None and problem.direction == "forward" else None
+            return run(rows.float(), packed, bias).to(dtype)
 
         return Kernel(
             widening if problem.itemsize == 2 else run,
@@ -63,6 +62,7 @@ class Adaptive(LinearCandidate):
             conv.packing,
             exact_strides=True,
             fused=conv,
+            unpacked=_unpacked(conv, problem) if problem.itemsize == 4 else None,
         )
 
 
@@ -96,24 +96,20 @@ class Gemm(PackingCandidate):
     scratch = workspace
 
     def prepare(self, problem: LinearProblem, layout: Layout) -> Kernel:
-        conv, shape, forward = self._bind(problem), problem.result, problem.direction == "forward"
+        conv, shape = self._bind(problem), problem.result
 
         def gradient(grad: Tensor, _: Any, rows: Tensor) -> Tensor:
             return conv.run(_as_image(rows), _as_image(grad)).view(shape)
 
-        def unpacked(rows: Tensor, weight: Tensor, third: Tensor | None) -> Tensor:
-            operands = (_as_image(rows), weight[:, :, None, None], third if forward else None)
-            return conv.run_unpacked(*operands).movedim(1, -1).view(shape).detach()
-
         if problem.direction == "grad_weight":
-            return Kernel(gradient, exact_strides=True)
+            return Kernel(gradient, exact_strides=True, gradient=conv)
         return Kernel(
             _runner(conv, problem),
             lambda weight: conv.pack(weight[:, :, None, None]),
             conv.packing,
             exact_strides=True,
-            fused=conv if forward else None,
-            unpacked=unpacked,
+            fused=conv,
+            unpacked=_unpacked(conv, problem),
         )
 
 
@@ -135,6 +131,16 @@ def _runner(conv: NativeConv, problem: LinearProblem) -> Callable[..., Tensor]:
         after = new_step(conv.out_channels, third if forward else None)
         parts = [(rows.data_ptr(), conv.in_channels)]
         return conv.launch(parts, None, packed, after, 0, rows.new_empty(shape))
+
+    return run
+
+
+def _unpacked(conv: NativeConv, problem: LinearProblem) -> Callable[..., Tensor]:
+    shape, forward = problem.result, problem.direction == "forward"
+
+    def run(rows: Tensor, weight: Tensor, third: Tensor | None) -> Tensor:
+        operands = (_as_image(rows), weight[:, :, None, None], third if forward else None)
+        return conv.run_unpacked(*operands).movedim(1, -1).view(shape).detach()
 
     return run
 
