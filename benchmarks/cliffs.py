@@ -1,4 +1,4 @@
-"""Layers on which stock PyTorch is far slower than it needs to be: stock against tuned.
+"""Layers on which stock PyTorch is far slower than it needs to be: stock, tuned, and by hand.
 
 The shapes are those of public bug reports. A name says where one is scaled down.
 """
@@ -8,10 +8,12 @@ import itertools
 from collections.abc import Callable
 from typing import NamedTuple
 
+import by_hand
 import click
 import harness
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import torchplan
 from torchplan.accuracy import relative_error
@@ -38,10 +40,26 @@ def vocoder() -> nn.Module:
     return nn.ConvTranspose1d(1026, 1, 1024, 256, bias=False)
 
 
+class DilatedStack(nn.Module):
+    """One stage of HiFi-GAN's generator."""
+
+    def __init__(self, width: int = 128) -> None:
+        super().__init__()
+        self.up = weight_norm(nn.ConvTranspose1d(2 * width, width, 16, 8, 4))
+        sizes = ((taps, gap) for taps in (3, 7, 11) for gap in (1, 5))
+        layers = (nn.Conv1d(width, width, n, 1, n // 2 * gap, gap) for n, gap in sizes)
+        self.stack = nn.ModuleList(map(weight_norm, layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.up(nn.functional.leaky_relu(x, 0.1))
+        for layer in self.stack:
+            x = x + layer(nn.functional.leaky_relu(x, 0.1))
+        return x
+
+
 BF16, F16, F64 = torch.bfloat16, torch.float16, torch.float64
 CASES = {
     "67x67 filter": Case(lambda: nn.Conv2d(1, 1, 67, padding=1, bias=False), (1, 1, 1410, 1280)),
-    "1024 taps": Case(lambda: nn.Conv1d(64, 64, 1024), (1, 64, 64000)),
     "1024 taps, length 8000": Case(lambda: nn.Conv1d(64, 64, 1024), (1, 64, 8000)),
     "float64 65x65 blur, a quarter": Case(
         lambda: nn.Conv2d(3, 3, 65, groups=3, bias=False), (1, 3, 320, 320), F64
@@ -85,6 +103,20 @@ CASES = {
     "reflection padding": Case(
         lambda: nn.Conv2d(64, 64, 3, padding=1, padding_mode="reflect"), (1, 64, 128, 128)
     ),
+    "circular padding, training": Case(
+        lambda: nn.Conv2d(64, 64, 3, padding=1, padding_mode="circular"),
+        (4, 64, 64, 64),
+        training=True,
+    ),
+    "transposed 3-D": Case(lambda: nn.ConvTranspose3d(64, 32, 2, 2), (1, 64, 16, 24, 24)),
+    "3x3x3, training": Case(
+        lambda: nn.Conv3d(32, 32, 3, padding=1), (1, 32, 16, 48, 48), training=True
+    ),
+    "vocoder stage": Case(DilatedStack, (1, 256, 256)),
+    "vocoder stage, training": Case(DilatedStack, (4, 256, 64), training=True),
+    "spectral norm": Case(
+        lambda: spectral_norm(nn.Conv2d(256, 256, 3, padding=1)), (1, 256, 16, 16)
+    ),
     "max pooling, large": Case(lambda: nn.MaxPool2d(3, 2), (1, 16, 3000, 2000)),
     "max pooling, one thread": Case(lambda: nn.MaxPool2d(3, 2, 1), (1, 64, 112, 112), threads=1),
     "average pooling": Case(lambda: nn.AvgPool2d(3, 2, 1), (1, 64, 112, 112)),
@@ -96,13 +128,15 @@ CASES = {
 }
 
 
-def caller(layer: nn.Module, case: Case, x: Tensor) -> Callable[[], Tensor]:
+def caller(
+    layer: nn.Module, case: Case, x: Tensor, way: by_hand.Way | None = None
+) -> Callable[[], Tensor]:
     lengths = itertools.count(x.shape[-1] + 1)
 
     def call() -> Tensor:
         image = x.new_ones(*x.shape[:-1], next(lengths)) if case.new_lengths else x
         with torch.set_grad_enabled(case.training):
-            output = next(tensors_in(layer(image)))
+            output = next(tensors_in((way or layer)(image)))
         if case.training:
             torch.autograd.grad(output, [x, *layer.parameters()], output.detach())
         return output
@@ -117,7 +151,9 @@ def caller(layer: nn.Module, case: Case, x: Tensor) -> Callable[[], Tensor]:
 @click.option("--rounds", default=3)
 def main(only: str, rounds: int) -> None:
     print(f"{Machine.here()}. Milliseconds.\n")
-    harness.print_header(["layer", "input", "stock", "tuned", "gain", "ran", "difference"])
+    harness.print_header(
+        ["layer", "input", "stock", "tuned", "gain", "by hand", "ran", "difference"]
+    )
     threads = torch.get_num_threads()
     for name, case in CASES.items():
         if not any(word in name for word in only.split(",")):
@@ -135,12 +171,18 @@ def main(only: str, rounds: int) -> None:
         rows = torchplan.explain(tuned, x).to_dict()["rows"]
         calls = {"stock": caller(stock, case, x), "tuned": caller(tuned, case, x)}
         difference = relative_error(calls["tuned"](), calls["stock"]())
-        before, after = harness.interleaved(calls, rounds, 0.1).values()
-        times = [
-            f"{1e3 * seconds:.3g}" if seconds < 0.1 else f"{1e3 * seconds:.0f}"
-            for seconds in (before, after)
+        for way, module, run in by_hand.ways(stock, x):
+            calls[way] = caller(module, case, x, run)
+            assert relative_error(*(caller(module, case, x, it)() for it in (run, tuned))) < 0.02
+        seconds = harness.interleaved(calls, rounds, 0.1)
+        before, after = seconds["stock"], seconds.pop("tuned")
+        best = min(seconds, key=seconds.__getitem__)
+        times = [f"{1e3 * it:.3g}" if it < 0.1 else f"{1e3 * it:.0f}" for it in (before, after)]
+        facts = [
+            f"{seconds[best] / after:.1f}x ({best})",
+            ", ".join(dict.fromkeys(row["ran"] for row in rows)),
+            f"{difference:.0e}",
         ]
-        facts = [", ".join(dict.fromkeys(row["ran"] for row in rows)), f"{difference:.0e}"]
         harness.print_row(
             [name, "x".join(map(str, case.shape)), *times, f"{before / after:.1f}x", *facts]
         )

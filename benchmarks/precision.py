@@ -56,7 +56,9 @@ def _print_rows(name: str, budgets: list[float], matches: bool, folder: Path, ro
         return max(map(relative_error, *(answers(contenders[it][-1]) for it in (each, "eager"))))
 
     asked = {"torchplan": None} | {f"max_error={it:g}": it for it in budgets}
-    asked |= {f"max_error of {it}": error(it) for it in work.narrow if matches and it in contenders}
+    for peer in sorted(work.narrow.keys() & contenders.keys(), key=error) if matches else ():
+        if not any(it and it <= error(peer) < 1.25 * it for it in asked.values()):
+            asked[f"max_error of {peer}"] = error(peer)
     for label, budget in asked.items():
         contenders[label], notes[label] = _tuned(work, budget)
 
@@ -72,7 +74,11 @@ def _print_rows(name: str, budgets: list[float], matches: bool, folder: Path, ro
 @click.command(help=__doc__)
 @click.option("--work", "-w", multiple=True, default=USUAL, type=click.Choice([*WORK]))
 @click.option("--max-error", "-e", "budgets", multiple=True, default=[0.01, 0.1], type=float)
-@click.option("--match/--no-match", default=True, help="Also tune to each narrow peer's error.")
+@click.option(
+    "--match/--no-match",
+    default=True,
+    help="Also tune to each narrow peer's error, unless a budget is just below that.",
+)
 @click.option("--exports", type=Path, help="A folder that keeps the peers' converted models.")
 @click.option("--rounds", type=click.IntRange(1), default=11)
 @torch.no_grad()

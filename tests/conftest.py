@@ -12,6 +12,7 @@ from torchplan import cli, machine
 from torchplan.graph.program import Program
 from torchplan.native import extension
 from torchplan.native.conv import NativeConv
+from torchplan.native.fused import CONV, TRANSPOSED_CONV, NativeFused
 from torchplan.runtime.choosing import Choosing
 
 hypothesis.settings.register_profile(
@@ -75,6 +76,16 @@ def native_calls(monkeypatch):
 
     for name in ("launch", "run_unpacked"):
         monkeypatch.setattr(NativeConv, name, counting(getattr(NativeConv, name)))
+
+    def counting_fused(method):
+        def counted(self, *arguments):
+            calls.extend(["fused layer"] * (self.parts.kernel in (CONV, TRANSPOSED_CONV)))
+            return method(self, *arguments)
+
+        return counted
+
+    for name in ("forward", "backward"):
+        monkeypatch.setattr(NativeFused, name, counting_fused(getattr(NativeFused, name)))
 
     def run(self, *arguments, original=Program.run, **keywords):
         calls.extend(packings.get(self, ()))

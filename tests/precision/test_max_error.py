@@ -249,7 +249,7 @@ def test_a_processor_without_the_instructions_gets_a_more_precise_candidate(tmp_
     with pytest.warns(torchplan.FallbackWarning, match="VNNI instructions. More precise"):
         torchplan.apply(model, path)
     assert set(precisions(model).values()) == {"int16"}
-    assert "VNNI" in misfits(torchplan.Plan.load(path), None, None)[0]
+    assert any("VNNI" in it for it in misfits(torchplan.Plan.load(path), None, None))
     path.write_text(path.read_text().replace("int8.vnni", "int3"))
     with pytest.raises(torchplan.PlanError, match=r"narrow: 'int3' is none of int16"):
         torchplan.apply(model, path)

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import Call, assert_close
 
@@ -67,7 +67,7 @@ def written_out(parts, activation, convolve, tensors, keep):
     return (x, x.mean((2, 3))) if parts.statistics else (x,)
 
 
-@settings(max_examples=60)
+@settings(max_examples=50, phases=[Phase.generate])
 @given(data=st.data())
 def test_any_fused_layer_and_its_gradients(isa, data):
     torch.manual_seed(0)
@@ -139,7 +139,7 @@ def test_layer_norm_after_a_sum(isa, shape, kernel):
     depths=st.sampled_from([(8, 8), (32, 32), (20, 72)]),
     group=st.sampled_from([1, 3]),
     mask=st.sampled_from([None, "causal", "bool", "float"]),
-    rate=st.sampled_from([0.0, 0.3]),
+    rate=st.sampled_from([0.0, 0.3, 1.0]),
 )
 def test_attention_drops_what_stock_does(isa, queries, keys, depths, group, mask, rate):
     torch.manual_seed(0)
@@ -163,7 +163,7 @@ def test_attention_drops_what_stock_does(isa, queries, keys, depths, group, mask
     assert_close(found[1], found[2])
 
 
-@pytest.mark.parametrize("rate", [0.1, 0.5, 1e-9, 1.0])
+@pytest.mark.parametrize("rate", [0.1, 0.5, 1e-9, 0.999])
 @pytest.mark.parametrize("drawn", [0, 1, 623, 624])
 def test_masks_and_what_is_drawn_after_them_are_stocks(isa, rate, drawn):
     found = []

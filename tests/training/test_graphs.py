@@ -66,7 +66,7 @@ def frozen_norms():
 
 
 # With the numbers of fused layers, and of those that convolve.
-MODELS = {mobile: (7, 5), encoder: (5, 3), vocoder: (3, 3), convnext: (7, 5), frozen_norms: (6, 4)}
+MODELS = {mobile: (7, 5), encoder: (5, 3), vocoder: (3, 3), convnext: (7, 5), frozen_norms: (5, 4)}
 
 
 @pytest.mark.parametrize("make", MODELS)
@@ -120,7 +120,15 @@ def twice_in_another_order(self, x, y):
     return self.second[1](two) * self.second[1](one)
 
 
+def reading_running_moments(self, x, y):
+    z = self.third(x) * self.second[1].running_var[:, None, None]
+    return self.second[1](y) + z
+
+
 USES = {
+    "a gate on a sum": lambda self, x, y: (y + self.third(x)) * y.mean((2, 3), True).sigmoid(),
+    "a keyword in place": lambda self, x, y: self.third(y.mul_(other=x)),
+    "running moments as a factor": reading_running_moments,
     "a view": lambda self, x, y: self.second(y).view(2, -1).cumsum(1),
     "a view as the output": lambda self, x, y: self.second(y)[:, 1:].permute(0, 2, 1, 3),
     "slices and a concatenation": lambda self, x, y: self.second(torch.cat(y.chunk(2, 1)[::-1], 1)),
@@ -161,6 +169,35 @@ def test_any_use_gives_stocks_results(name, fused_calls):
     assert (type(ours), ours.stride()) == (torch.Tensor, theirs.stride())
 
 
+@pytest.mark.parametrize("first", [nn.ReLU(), nn.Dropout(0.3)])
+def test_the_caller_may_write_to_what_stock_does_not_save(first):
+    x, found = torch.randn(5, 8), []
+    for model in as_graphs(nn.Sequential(first, nn.Linear(8, 8))):
+        torch.manual_seed(1)
+        y = x.requires_grad_() * 2
+        y += model(y)
+        found.append(torch.autograd.grad(y.square().sum(), [x, model[1].weight]))
+    assert_close(*found)
+
+
+def test_a_weight_whose_data_is_set_in_forward():
+    def forward(self, x):
+        y = self.first(x) + self.shift
+        self.shift.data = self.shift.data * 0.5
+        return self.last(y.relu())
+
+    parts = {"first": nn.Linear(8, 8), "shift": torch.randn(8), "last": nn.Linear(8, 8)}
+    assert_same_step(*as_graphs(Call(forward, **parts)), torch.randn(5, 8))
+
+
+def written_attention():
+    def forward(self, x):
+        query, key, value = self.mix(x).unflatten(2, (3, 2, 4)).permute(2, 0, 3, 1, 4)
+        return (query @ key.transpose(-1, -2) * 0.5).softmax(-1) @ value
+
+    return Call(forward, mix=nn.Linear(8, 24)), torch.randn(2, 5, 8)
+
+
 def test_what_is_returned_gets_its_whole_gradient():
     def forward(self, x):
         y = self.first(x)
@@ -177,7 +214,7 @@ def test_what_is_returned_gets_its_whole_gradient():
 
 
 @pytest.mark.filterwarnings("ignore:Pins do not hold under batched")
-@pytest.mark.parametrize("make", [mobile, encoder, frozen_norms])
+@pytest.mark.parametrize("make", [mobile, encoder, frozen_norms, written_attention])
 def test_gradients_of_gradients_and_batches_of_them(make):
     (model, x), found = make(), []
     for each in as_graphs(model):
@@ -246,7 +283,10 @@ def test_frozen_weights_are_packed_once_and_can_be_thawed(monkeypatch, fused_cal
         assert_close(gradients(model), gradients(stock))
         del packs[:], native_calls[:], fused_calls[:]
         assert_close(gradients(model), gradients(stock))
-        assert len(native_calls) == programs and len(fused_calls) == 5 - programs
+        assert (
+            sum(it != "fused layer" for it in native_calls) == programs
+            and len(fused_calls) == 5 - programs
+        )
         assert len(packs) == 0
     for each in (model, stock):
         each[4].weight.data.mul_(2)

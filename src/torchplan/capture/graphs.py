@@ -51,9 +51,6 @@ class _Look(NamedTuple):
     weights: tuple[Tensor, ...] = ()  # in training, with whether each has a gradient
     tracked: tuple[bool, ...] = ()
 
-    def stands(self, module: nn.Module) -> bool:
-        return self.guard.holds(module) and (*map(_requires_grad, self.weights),) == self.tracked
-
 
 class _Found(NamedTuple):
     """What runs a call, or else why no graph does."""
@@ -97,7 +94,11 @@ class _Capture:
         if not self.trace.accepts(arguments):
             return None
         look = self.look
-        if look is None or not look.stands(module):
+        if not (
+            look
+            and look.guard.holds(module)
+            and (*map(_requires_grad, look.weights),) == look.tracked
+        ):
             look = self.look = self._look_again(Tree(module), look)
         return look.function
 
@@ -121,7 +122,8 @@ class _Capture:
 class Graphs:
     """It refers to no module that owns it, and is never copied or pickled."""
 
-    def __init__(self) -> None:
+    def __init__(self, trains: bool = False) -> None:
+        self._trains = trains
         self.captures: list[_Capture] = []
         self.failure = ""  # why no further capture is tried
         self._key, self._failures = dynamo.new_key(), 0
@@ -130,7 +132,7 @@ class Graphs:
 
     def in_training(self) -> "Graphs":
         """Those for calls with gradients on, which are counted and given up by themselves."""
-        self._training = self._training or Graphs()
+        self._training = self._training or Graphs(trains=True)
         return self._training
 
     def all_captures(self) -> list[_Capture]:
@@ -154,7 +156,9 @@ class Graphs:
         self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
         layer = router.layer
-        found = _Found(reason=_unfit_call(layer.plan.uncaptured))
+        found = _Found(
+            reason=(_unfit_to_train() if self._trains else layer.plan.uncaptured) or _unfit_call()
+        )
         if not found.reason and private.dispatch_modes():  # our own, which the gate lets pass
             with private.without_dispatch_stack():
                 found = self._find(module, args, kwargs)
@@ -163,7 +167,7 @@ class Graphs:
         if layer.observer:
             layer.observer.entered(layer, found.reason)
         if found.function:
-            return _run(functools.partial(found.function, module), args, kwargs)
+            return _run(functools.partial(found.function, module), args, kwargs, self._trains)
         turns.end()
         if not found.just_failed:
             return by_layer(module, args, kwargs)
@@ -211,25 +215,23 @@ class Graphs:
         return refusal.reason
 
 
-def _run(graph: Callable[[Any, Any], Any], args: Any, kwargs: Any) -> Any:
-    records = torch.is_grad_enabled()
+def _run(graph: Callable[[Any, Any], Any], args: Any, kwargs: Any, trains: bool) -> Any:
     try:
         return graph(args, kwargs) if current_region() else in_new_region(graph, args, kwargs)
     except BaseException:
-        torch.set_grad_enabled(records)  # as the end of a `no_grad` block would have
+        torch.set_grad_enabled(trains)  # as the end of a `no_grad` block would have
         raise
     finally:
         caches.separate()
 
 
-def _unfit_call(in_inference: str) -> str:
-    if not torch.is_grad_enabled():
-        if in_inference:
-            return in_inference
-    elif private.saves_through_hooks():  # which must get the same tensors when it runs again
+def _unfit_to_train() -> str:
+    if private.saves_through_hooks():  # which must get the same tensors when it runs again
         return "a checkpoint"
-    elif torch.is_inference_mode_enabled():
-        return "gradients are on in inference mode"
+    return "gradients are on in inference mode" * torch.is_inference_mode_enabled()
+
+
+def _unfit_call() -> str:
     if private.any_autocast():
         return "autocast"
     if any(_GLOBAL_HOOKS):

@@ -96,6 +96,10 @@ def _check(node: Node, trains: bool) -> None:
         raise CaptureError(f"a size or a number that depends on data ({name or node.target})")
     if trains and ((name or node.target) in _ON_GRADIENTS or "hook" in name):
         raise CaptureError(f"it takes part in the backward pass ({name or node.target})")
+    if trains and (
+        name in ("set_", "_set_data") or "version_counter" in name or "shallow_copy" in name
+    ):
+        raise CaptureError("it sets a tensor's data")
     changes_mode = (
         name.startswith(_TRANSFORMS)
         or (name == "_set_grad_enabled" and node.args[0] and not trains)

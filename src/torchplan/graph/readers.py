@@ -157,6 +157,8 @@ def _batch_norm(
     vectors = (running_mean, running_var, weight, bias)
     if not (_is_number(eps) and eps > 0 and _constant(*vectors)):
         return None
+    if any(it and len(it.shape) != 1 for it in vectors):
+        return None
     if not training:
         return (
             running_mean

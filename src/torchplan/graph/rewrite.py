@@ -172,6 +172,8 @@ def _attention(node: Node) -> bool:
     found = match(Call("matmul", weights, Name("value")), node)
     if not found or found["dim"] not in (-1, 3) or len(shape_of(node)) != 4:
         return False
+    if facts_of(node).tracked:  # stock's fused kernel has no second derivative
+        return False
     for unmasked, mask in _masked(bare(found["x"])):
         for product, scale in _scaled(bare(unmasked)):
             factors = match(Call("matmul", Name("query"), Name("key")), product)
@@ -231,6 +233,8 @@ def _unrepeated(node: Any) -> Node | None:
     whole = slice(None)
     indices = [((whole, whole, None, *[whole] * n),) for n in range(3)]
     if index not in (indices if is_call(split, "getitem") else [(2,)]):
+        return None
+    if facts_of(source).tracked and not all(facts_of(it).records for it in (split, wide, node)):
         return None
     sizes, spread = facts_of(source).sizes, facts_of(wide).sizes
     if len(sizes) != 4 or (*spread[:2], *spread[3:]) != sizes or facts_of(source).written:

@@ -22,7 +22,7 @@ from torchplan.graph.relayout import Layouts, call_before
 from torchplan.native import fused
 from torchplan.native.dropout import keep_mask
 from torchplan.native.fused import Parts
-from torchplan.native.pointwise import BFLOAT, IDENTITY
+from torchplan.native.pointwise import BFLOAT, GELU, GELU_TANH, IDENTITY, SILU
 
 # Keys of a node's meta.
 TRAINED = "trained"  # it has a gradient or a batch's statistics, or depends on a node that has
@@ -51,13 +51,17 @@ def for_training(original: Graph, may_fuse: Callable[[Node], bool]) -> Graph:
     _drop_identities(graph)
     known, found = recognise(graph, trains=True)
     _mark_trained(graph, found)
-    written = _make_pure(graph, found)
+    written, updated = _make_pure(graph, found), _running_moments(graph, found)
     pure = {
         node: op
         for node, op in found.items()
-        if written.isdisjoint(facts_of(it).storage for it in (node, *node.all_input_nodes))
+        if written.isdisjoint(_storages(node, *node.all_input_nodes))
+        and (_trains(op) or updated.isdisjoint(_storages(*node.all_input_nodes)))
     }
-    fusing = {node: op for node, op in pure.items() if _is_fusable(node, op) and may_fuse(node)}
+    exposed = _exposed(graph, found)
+    fusing = {
+        node: op for node, op in pure.items() if _is_fusable(node, op, exposed) and may_fuse(node)
+    }
     layouts = Layouts(graph, pure, fusing)
     results = [known[it] for it in fusing if not it.users.keys() <= fusing.keys()]
     means = {op.input: node for node, op in pure.items() if _is_mean(node, op) and may_fuse(node)}
@@ -66,6 +70,14 @@ def for_training(original: Graph, may_fuse: Callable[[Node], bool]) -> Graph:
     for node in graph.nodes:
         node.meta.setdefault(TRAINED, True)
     return graph
+
+
+def _storages(*nodes: Node) -> set[int]:
+    return {facts_of(it).storage for it in nodes} - {0}
+
+
+def _trains(op: Op | None) -> bool:
+    return isinstance(op, ops.BatchNorm) and op.training
 
 
 def _drop_identities(graph: Graph) -> None:
@@ -81,7 +93,7 @@ def _drop_identities(graph: Graph) -> None:
 
 def _mark_trained(graph: Graph, found: dict[Node, Op]) -> None:
     """The rest, such as a frozen backbone, can run as programs."""
-    norms = {node for node, op in found.items() if isinstance(op, ops.BatchNorm) and op.training}
+    norms = {node for node, op in found.items() if _trains(op)}
     for node in graph.nodes:
         inputs = (it for it in node.all_input_nodes if facts_of(it).shape is not None)
         own = facts_of(node).tracked or node in norms or not norms.isdisjoint(node.users)
@@ -90,7 +102,7 @@ def _mark_trained(graph: Graph, found: dict[Node, Op]) -> None:
 
 
 def _make_pure(graph: Graph, found: dict[Node, Op]) -> set[int]:
-    """A group reads its input later than stock, and saves it. Gives the storages still written to."""
+    """A group reads its input later than stock does. Gives the storages still written to."""
     written = set[int]()
     for node in filter(writes_in_place, graph.nodes):
         op, name = found.get(node), getattr(node.target, "__name__", str(node.target))
@@ -103,6 +115,8 @@ def _make_pure(graph: Graph, found: dict[Node, Op]) -> set[int]:
             name = name.strip("_").removeprefix("i")
             space = next(it for it in (operator, torch.nn.functional, torch) if hasattr(it, name))
             node.op, node.target = "call_function", getattr(space, name)
+            if space is operator:
+                node.args, node.kwargs = (*node.args, *node.kwargs.values()), {}
         else:  # the one flag of an activation
             node.args = tuple(False if it is True else it for it in node.args)
             node.kwargs = {key: it for key, it in node.kwargs.items() if key != "inplace"}
@@ -111,8 +125,42 @@ def _make_pure(graph: Graph, found: dict[Node, Op]) -> set[int]:
     return written | (given if written & given else set())  # which may share memory unseen
 
 
-def _is_fusable(node: Node, op: Op) -> bool:
+def _running_moments(graph: Graph, found: dict[Node, Op]) -> set[int]:
+    """The storages that norms may update, which leaves no mark on them."""
+    norms = (it for it in graph.nodes if is_call(it, "batch_norm instance_norm native_batch_norm"))
+    inputs = (
+        each
+        for it in norms
+        if it not in found or _trains(found[it])
+        for each in it.all_input_nodes[1:]
+    )
+    return _storages(*(it for it in inputs if not facts_of(it).tracked))
+
+
+def _saves_input(node: Node, op: Op | None) -> bool:
+    """Whether stock's backward pass needs it."""
+    if isinstance(op, ops.Planned) and op.weight:
+        return facts_of(op.weight.node).tracked or not is_call(node, "linear")
+    smooth = isinstance(op, ops.Activate) and op.activation.kind in (SILU, GELU, GELU_TANH)
+    return smooth or isinstance(op, ops.BatchNorm | ops.LayerNorm)
+
+
+def _exposed(graph: Graph, found: dict[Node, Op]) -> set[Node]:
+    """What the caller could write to before the backward pass, with no harm in stock."""
+    bases: dict[Node, Node] = {}
+    for node in graph.nodes:
+        op = found.get(node)
+        bases[node] = bases[op.input.node] if isinstance(op, ops.Select | ops.Reshape) else node
+    ends = (*graph.find_nodes(op="placeholder"), *graph.output_node().all_input_nodes)
+    saved = {bases[op.input.node] for node, op in found.items() if _saves_input(node, op)}
+    seen = {bases[it] for it in ends if not facts_of(it).weight} - saved
+    return {node for node, base in bases.items() if base in seen}
+
+
+def _is_fusable(node: Node, op: Op, exposed: set[Node]) -> bool:
     if not (node.meta[TRAINED] and facts_of(node).records):
+        return False
+    if not (isinstance(op, ops.Planned) or exposed.isdisjoint(it.node for it in op.operands())):
         return False
     if isinstance(op, ops.LayerNorm):
         return True
@@ -208,10 +256,11 @@ class _Emitter:
         if norm:
             self._moments[norm] = call_before(node, operator.getitem, call, 1)
         elif mean:
-            index = (..., *[None] * (len(facts_of(mean).shape or ()) - 2))
+            index: Any = (..., *[None] * (len(facts_of(mean).shape or ()) - 2))
             means = call_before(node, operator.getitem, call, 1)
             mean.op, mean.target, mean.kwargs = "call_function", operator.getitem, {}
             mean.args = (means, index)
+            self._layouts.made(mean, 1, call, convolves=False)
         members = [*(group.before.members if group.before else ()), *group.members]
         for member in reversed(members[:-1]):
             node.graph.erase_node(member.result.node)

@@ -37,6 +37,8 @@ def draws_as_stock() -> bool:
 
 def keep_mask(shape: Shape, rate: float) -> Tensor:
     flags = torch.empty(shape, dtype=torch.bool, device="cpu")
-    if flags.numel() >= _FEWEST and 0 <= rate <= 1 and draws_as_stock():
+    if rate == 1:
+        return flags.zero_()
+    if flags.numel() >= _FEWEST and 0 <= rate < 1 and draws_as_stock():
         return _draw(flags, 1 - rate, torch.default_generator)
     return flags.bernoulli_(1 - rate)

@@ -54,7 +54,7 @@ def _strides(shape: Shape, axis: int) -> Shape:
 
 
 class NativeFused:
-    """The channels are along `axis`, which is 1 or the last. The caller has checked the operands."""
+    """The channels are along `axis`, which is 1 or the last. The caller checks the operands."""
 
     def __init__(self, parts: Parts, axis: int, source: Shape, target: Shape) -> None:
         self.parts, self.axis, self.source, self.target = parts, axis, source, target

@@ -27,12 +27,11 @@ from torchplan.native.layout import layouts_differ
 from torchplan.native.private import switches
 from torchplan.operation import Operands, Operation, Options
 from torchplan.runtime.fused_autograd import Bound, FusedNode
-from torchplan.runtime.layer import Layer, labelled
+from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.relayout import in_order
 from torchplan.runtime.route import find_route, problem_of
 from torchplan.runtime.standins import as_stock_sees
-from torchplan.text import layer_label
 
 _MOST_SIGNATURES = 128
 
@@ -118,12 +117,9 @@ class FusedLayer:
             bound.packers = [
                 it and functools.partial(layer.packer(it.problem), it.kernel) for it in steps[:2]
             ]
-        if private.is_profiling():
-            name, ran = layer_label(layer.name), [it.candidate.name for it in steps if it]
-            bound.forward = labelled(f"torchplan {name} forward: {ran[0]}", bound.forward)
-            bound.backward = labelled(
-                f"torchplan {name} backward: {' + '.join(ran[1:])}", bound.backward
-            )
+        for step in filter(None, steps if private.is_profiling() else ()):
+            way = "forward" if step is forward else "backward"  # both gradients are one call
+            setattr(bound, way, layer.labelled(step.problem, step.candidate, getattr(bound, way)))
         return functools.partial(_apply, bound)
 
     def _through(self, dispatch: Any, *operands: Any) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -33,18 +33,19 @@ class Bound:
     def __init__(self, native: NativeFused, tracked: Any, drops: bool, momentum: float) -> None:
         self.native, self.momentum, parts = native, momentum, native.parts
         self.forward, self.backward = native.forward, native.backward
-        # For a convolution: the call as torch makes it, and what packs a weight that stays the same.
+        # For a convolution: the call as torch makes it, and what packs a frozen weight.
         self.convolve: Any = None
         self.packers: Any = None
         alone = not (parts.kernel or parts.has_gate or drops or parts.adds_last)
         learns = any(tracked[RESIDUAL + 1 : GATE + 1])
-        clamps = parts.activates() and parts.activation == pointwise.CLAMP
-        self.by_output = alone and clamps and not learns  # which the next layer saves anyway
+        is_relu = (parts.activation, parts.low, parts.high) == pointwise.ACTIVATIONS["relu"][1:]
+        self.by_output = alone and is_relu and not learns  # as in stock
         repeats = tracked[WEIGHT] or parts.kernel >= fused.LAYER_NORM
         reads = (repeats or learns or parts.activates()) and not self.by_output
         self.saves = [True] * BIAS + [False]
         self.saves[INPUT], self.saves[SHIFT] = reads, reads
-        self.saves[RESIDUAL] = repeats or (reads and not parts.adds_last and parts.activates())
+        adds_first = reads and not parts.adds_last and (parts.activates() or tracked[GATE])
+        self.saves[RESIDUAL] = repeats or adds_first
         self.saves_output = self.by_output or parts.statistics == fused.MOMENTS
 
     def packed(self, given: Any, direction: int) -> Any:
@@ -79,7 +80,7 @@ class FusedNode(Function):
             wanted[WEIGHT] = private.will_execute(ctx.next_functions[ctx.weight_edge][0])
         if grad is None:
             grad = grad_statistics.new_zeros(native.target)
-        given, saved = [*tensors[:8]], (*tensors[8:], None, None)[:3]
+        given, saved = tensors[:8], cast(Any, (*tensors[8:], None, None)[:3])
         reason = gate.closed() or unusual((grad, grad_statistics))
         if reason or torch.is_grad_enabled():
             with private.without_autocast():
@@ -139,7 +140,7 @@ def _by_torch(
                 zip(given, wanted, native.layouts, strict=True)
             )
         ]
-        result = _kernel(bound, _prologue(parts, along, given, keep), *given[WEIGHT:], to_stock)
+        result = _kernel(bound, _prologue(parts, along, given, keep), given, to_stock)
         sources = [it for it, needed in zip(given, wanted, strict=True) if needed]
         found = iter(
             torch.autograd.grad(result, sources, grad, create_graph=records) if sources else ()
@@ -160,8 +161,8 @@ def _prologue(parts: Parts, along: Callable[[Tensor], Tensor], given: Any, keep:
     return x + residual if residual is not None and parts.adds_last else x
 
 
-def _kernel(bound: Bound, x: Tensor, weight: Any, bias: Any, to_stock: str) -> Tensor:
-    parts = bound.native.parts
+def _kernel(bound: Bound, x: Tensor, given: Any, to_stock: str) -> Tensor:
+    parts, (weight, bias) = bound.native.parts, given[WEIGHT:]
     if parts.kernel == fused.LAYER_NORM:
         return F.layer_norm(x, x.shape[-1:], weight, bias, parts.kernel_epsilon)
     if parts.kernel == fused.RMS_NORM:

@@ -232,14 +232,23 @@ class Layer:
         if conditions.flush_denormals:
             solver = flushing(solver)
         if private.is_profiling():
-            label = f"torchplan {layer_label(self.name)} {problem.direction}: {candidate.name}"
-            solver = labelled(label, solver)
+            solver = self.labelled(problem, candidate, solver)
         step = Step(problem, conditions, candidate, solver, kernel, choice)
         return (
             step._replace(solver=self.observer.watch(self, step, operands))
             if self.observer
             else step
         )
+
+    def labelled(self, problem: Problem, candidate: Candidate[Any], solver: Solver) -> Solver:
+        """For torch's profiler."""
+        label = f"torchplan {layer_label(self.name)} {problem.direction}: {candidate.name}"
+
+        def run(*operands: Any) -> Any:
+            with record_function(label):
+                return solver(*operands)
+
+        return run
 
     def own_bound(self) -> ErrorBound | None:
         """The max_error on its module's outputs, and not on those of a model around it."""
@@ -441,14 +450,6 @@ class Layer:
         operation = OPERATIONS[problem.op]
         groups = operation.groups(problem) if isinstance(operation, Bilinear) else 1
         return self.packed.packer(groups, self.settings.weight_check)
-
-
-def labelled(label: str, solver: Solver) -> Solver:
-    def run(*operands: Any) -> Any:
-        with record_function(label):
-            return solver(*operands)
-
-    return run
 
 
 def _size_class(problem: Problem) -> tuple[Any, ...]:

@@ -40,10 +40,11 @@ class _Attention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, problem: AttentionProblem, *operands: Any) -> Tensor:
-        query, key, *_, rate, _ = operands
+        query, key, value, mask, rate, _ = operands
         keep = keep_mask((*query.shape[:-1], key.shape[-2]), rate) if rate else None
         ctx.problem, ctx.numbers = problem, operands[4:]
-        ctx.save_for_backward(*operands[:4], keep)
+        copies = mask is not None and mask.dtype is torch.bool  # as stock does, so it may change
+        ctx.save_for_backward(query, key, value, mask.clone() if copies else mask, keep)
         return _attend(problem, operands, keep)
 
     @staticmethod
