@@ -173,7 +173,7 @@ def main(only: str, rounds: int) -> None:
         difference = relative_error(calls["tuned"](), calls["stock"]())
         for way, module, run in by_hand.ways(stock, x):
             calls[way] = caller(module, case, x, run)
-            assert relative_error(*(caller(module, case, x, it)() for it in (run, tuned))) < 0.02
+            assert relative_error(caller(module, case, x, run)(), caller(stock, case, x)()) < 0.02
         seconds = harness.interleaved(calls, rounds, 0.1)
         before, after = seconds["stock"], seconds.pop("tuned")
         best = min(seconds, key=seconds.__getitem__)

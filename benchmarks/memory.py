@@ -86,7 +86,7 @@ def steady(name: str, trains: bool) -> list[int]:
     """Stock's peak, the tuned model's, and its packed weights."""
     model, x = training.prepared(name) if trains else build(name, 1, None)
     tuned = copy.deepcopy(model)
-    plan, peaks = torchplan.tune(tuned, x), []
+    plan, peaks = torchplan.tune(tuned, x, backward=trains), []
     torchplan.reset(tuned)
     for each in (model, tuned):
         call = training.stepper(each, x) if trains else torch.no_grad()(lambda it=each: it(x))
@@ -126,9 +126,8 @@ def main(tables: tuple[str, ...], child: str | None) -> None:
             harness.print_row([*map(str, case), *fresh(under_a_limit, *case)])
     if "steady" in tables or not tables:
         harness.print_header(["model", "pass", "stock MiB", "tuned", "of which packed"])
-        for name, trains in [
-            (n, t) for t in (False, True) for n in ("resnet18", "unet", "mobilenet_v2")
-        ]:
+        served = [(name, False) for name in ("resnet18", "unet", "mobilenet_v2")]
+        for name, trains in served + [(name, True) for name in training.STEPS]:
             harness.print_row(
                 [name, "training" if trains else "inference", *fresh(steady, name, trains)]
             )

@@ -42,6 +42,7 @@ struct FusedLayer {
   Kernel kernel;
   float kernel_epsilon;
   Statistics statistics;
+  PixelStrides strides;  // a prologue's input and residual may be slices of channels
   // A gradient that is never asked for needs no kernel.
   Direction<ConvKernel> forward, grad_input;
   Direction<GradientKernel> grad_weight;

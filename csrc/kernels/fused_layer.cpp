@@ -3,6 +3,7 @@
 
 #include "bands.h"
 #include "kernels.h"
+#include "pointwise.h"
 
 namespace torchplan::TORCHPLAN_ISA {
 namespace {
@@ -209,15 +210,15 @@ void Pass::set_up() {
 }
 
 Prologue Pass::prologue_at(Index pixel, Index image) const {
-  const Index at = pixel * in_.channels;
+  const PixelStrides strides = resolved(layer_.strides, in_.channels, in_.channels);
   return {layer_,
           scale_,
           shift_,
           centre_,
-          plus(given_.input, at),
-          plus(given_.residual, at),
+          from_pixel<const float>({given_.input, strides.input}, pixel),
+          from_pixel<const float>({given_.residual, strides.residual}, pixel),
           plus(given_.gate, image * in_.channels),
-          plus(operands_.keep, at)};
+          plus(operands_.keep, pixel * in_.channels)};
 }
 
 const float* Pass::kernel_input(const Chunk& chunk, float* to, Threads threads) const {

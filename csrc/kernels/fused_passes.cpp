@@ -90,7 +90,8 @@ TORCHPLAN_INLINE V before_activation(const Prologue& p, bool adds, const Patch& 
 template <Activation Kind>
 void forward_as(const Prologue p, Band band, float* output) {
   const Vec low = splat(p.layer.low), high = splat(p.layer.high);
-  const bool adds_last = p.residual && p.layer.adds_last, adds_first = p.residual && !adds_last;
+  const bool adds_last = p.residual.data && p.layer.adds_last,
+             adds_first = p.residual.data && !adds_last;
   const float dropout_scale = p.layer.dropout_scale;
   for_each_patch(band, [&](auto patch) __attribute__((always_inline)) {
     auto x = before_activation(p, adds_first, patch, patch.read(p.input));
@@ -105,7 +106,7 @@ void forward_as(const Prologue p, Band band, float* output) {
 template <Activation Kind>
 void backward_as(const Prologue p, Band band, const PrologueGradient g) {
   const Vec low = splat(p.layer.low), high = splat(p.layer.high);
-  const bool adds_last = p.layer.adds_last, adds_first = p.residual && !adds_last;
+  const bool adds_last = p.layer.adds_last, adds_first = p.residual.data && !adds_last;
   const bool passes_all =
       Kind == Activation::kClamp && low[0] == -__builtin_inff() && high[0] == __builtin_inff();
   const float dropout_scale = p.layer.dropout_scale;
@@ -114,7 +115,7 @@ void backward_as(const Prologue p, Band band, const PrologueGradient g) {
     if (g.grad_residual && adds_last) patch.write(g.grad_residual, grad);
     if (p.keep) grad = product(grad, patch.factors(p.keep, dropout_scale));
     decltype(grad) input = {}, before = {};
-    if (p.input) before = before_activation(p, adds_first, patch, input = patch.read(p.input));
+    if (p.input.data) before = before_activation(p, adds_first, patch, input = patch.read(p.input));
     if (g.clamped) before = patch.read(g.clamped);
     if (g.for_gate) patch.add_up(band.sums, 2, product(grad, activate<Kind>(before, low, high)));
     if (p.gate) grad = scaled(grad, patch.lanes.read(p.gate + patch.channel));

@@ -18,7 +18,8 @@ struct Band {
 struct Prologue {
   const FusedLayer& layer;
   const float *scale, *shift, *centre;
-  const float *input, *residual, *gate;
+  Pixels<const float> input, residual;
+  const float* gate;
   const bool* keep;
 };
 

@@ -68,7 +68,7 @@ void bind_training(nb::module_& module) {
   nb::class_<Fused>(module, "FusedLayer")
       .def("__init__",
            [](Fused* self, const KernelSet& set, Index images, Pair in, Pair out,
-              const Description& parts) {
+              const Description& parts, Pair strides) {
              const auto [has_prologue, has_gate, adds_last, activation, low, high, epsilon,
                          dropout_scale, kernel, kernel_epsilon, statistics] = parts;
              new (self) Fused{set.fused_layer,
@@ -85,7 +85,8 @@ void bind_training(nb::module_& module) {
                                dropout_scale,
                                FusedLayer::Kernel(kernel),
                                kernel_epsilon,
-                               FusedLayer::Statistics(statistics)}};
+                               FusedLayer::Statistics(statistics),
+                               {strides[0], strides[1]}}};
            })
       .def(
           "convolve_with",

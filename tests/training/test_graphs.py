@@ -125,7 +125,13 @@ def reading_running_moments(self, x, y):
     return self.second[1](y) + z
 
 
+def on_slices(self, x, y):
+    low, high = torch.cat([y, self.third(y)], 1).chunk(2, 1)
+    return F.relu(self.second[1](low) + high) + self.third(high)
+
+
 USES = {
+    "slices as inputs and as a residual": on_slices,
     "a gate on a sum": lambda self, x, y: (y + self.third(x)) * y.mean((2, 3), True).sigmoid(),
     "a keyword in place": lambda self, x, y: self.third(y.mul_(other=x)),
     "running moments as a factor": reading_running_moments,

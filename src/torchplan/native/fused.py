@@ -53,14 +53,29 @@ def _strides(shape: Shape, axis: int) -> Shape:
     )
 
 
+def pixel_stride(tensor: Tensor, axis: int) -> int:
+    """Or 0 if its pixels are not evenly spaced, or not dense."""
+    shape, strides = tensor.shape, tensor.stride()
+    dense, channels = _strides(shape, axis), shape[axis]
+    others = [at for at, size in enumerate(shape) if at != axis and size > 1]
+    pitch = strides[others[-1]] if others else channels
+    even = all(strides[at] * channels == dense[at] * pitch for at in others)
+    return pitch if even and (strides[axis] == 1 or channels == 1) else 0
+
+
 class NativeFused:
     """The channels are along `axis`, which is 1 or the last. The caller checks the operands."""
 
-    def __init__(self, parts: Parts, axis: int, source: Shape, target: Shape) -> None:
+    def __init__(
+        self, parts: Parts, axis: int, source: Shape, target: Shape, strides: Shape = (0, 0)
+    ) -> None:
+        """`strides` are between the pixels of the input and of the residual, unless dense."""
+        if strides[0] not in (0, source[axis]):
+            parts = parts._replace(has_prologue=True)  # which makes it dense
         self.parts, self.axis, self.source, self.target = parts, axis, source, target
         images = source[0] if axis else 1
         sides = [(math.prod(it) // it[axis] // images, it[axis]) for it in (source, target)]
-        self._core = extension.core.FusedLayer(extension.kernels, images, *sides, parts)
+        self._core = extension.core.FusedLayer(extension.kernels, images, *sides, parts, strides)
         self.target_strides, self._workspaces = _strides(target, axis), dict[Any, int]()
         self._statistics = (2 if parts.statistics == MOMENTS else images, target[axis])
         ins, outs = ((it[axis],) for it in (source, target))
@@ -122,7 +137,11 @@ class NativeFused:
         The first of those may be a slice of channels. `into` takes the input's gradient.
         """
         grad, threads = grads[0], get_num_threads()
-        stride = self._pixel_stride(grad)
+        stride = (
+            self.target[self.axis]
+            if grad.stride() == self.target_strides
+            else pixel_stride(grad, self.axis)
+        )
         if not stride:
             grad = grad.new_empty_strided(self.target, self.target_strides).copy_(grad)
             stride = self.target[self.axis]
@@ -137,13 +156,3 @@ class NativeFused:
         targets = _addresses((into, *found))
         self._core.backward(_addresses(given), more, stride, targets, by_output, workspace, threads)
         return [into if wanted[INPUT] else None, *found]
-
-    def _pixel_stride(self, grad: Tensor) -> int:
-        """Or 0 if its pixels are not evenly spaced, or not dense."""
-        strides, dense, channels = grad.stride(), self.target_strides, self.target[self.axis]
-        if strides == dense:
-            return channels
-        others = [at for at, size in enumerate(self.target) if at != self.axis and size > 1]
-        pitch = strides[others[-1]] if others else channels
-        even = all(strides[at] * channels == dense[at] * pitch for at in others)
-        return pitch if even and (strides[self.axis] == 1 or channels == 1) else 0

@@ -22,6 +22,7 @@ from torchplan.native.fused import (
     WEIGHT,
     NativeFused,
     Parts,
+    pixel_stride,
 )
 from torchplan.native.layout import layouts_differ
 from torchplan.native.private import switches
@@ -78,7 +79,8 @@ class FusedLayer:
         order, channels = order_with_innermost(axis, shape), shape[axis]
         for at in (it for it in range(8) if given[it] is not None):
             if at in (INPUT, RESIDUAL):
-                given[at] = in_order(given[at], order)
+                is_slice = type(given[at]) is Tensor and pixel_stride(given[at], axis) > channels
+                given[at] = given[at] if is_slice else in_order(given[at], order)
             elif at == GATE:
                 given[at] = given[at].flatten(1).expand(shape[0], channels).contiguous()
             elif at in (SCALE, SHIFT) and given[at].shape != (channels,):
@@ -89,7 +91,8 @@ class FusedLayer:
 
     def _bound(self, parts: Parts, operands: Any, target: Any = None) -> Bound:
         source = tuple(operands[0].shape)
-        native = NativeFused(parts, self._it.axis, source, target or source)
+        strides = (0 if it is None else pixel_stride(it, self._it.axis) for it in operands[:2])
+        native = NativeFused(parts, self._it.axis, source, target or source, (*strides,))
         return Bound(native, _tracked(operands), operands[8] is not None, self._it.momentum)
 
     def _prepare(self, given: Any) -> Runner | None:
