@@ -19,7 +19,14 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/guide.md", "docs/precision.md", "docs/adding-a-candidate.md"]
+    "page",
+    [
+        "README.md",
+        "docs/guide.md",
+        "docs/precision.md",
+        "docs/training.md",
+        "docs/adding-a-candidate.md",
+    ],
 )
 def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
