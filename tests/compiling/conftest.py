@@ -73,6 +73,9 @@ def building(request, manual, shell):
         site = shell.folder / "site"
         install = "python -m pip install -q --no-build-isolation --no-deps --no-compile --upgrade"
         shell(f"{install} --target site.new {shlex.quote(str(ROOT))}")
+        for old in [it for it in site.rglob("*") if it.is_file()]:
+            if not (site.with_name("site.new") / old.relative_to(site)).exists():
+                old.unlink()
         shell("cp -rTpu site.new site && rm -r site.new")  # what is as it was is not built again
         # The cache has the kernels under the checkout's paths, and they take minutes to compile.
         kernels = site / "torchplan/csrc/kernels", ROOT / "csrc/kernels"

@@ -196,6 +196,7 @@ def test_what_the_compiler_assumes_is_checked_too(tmp_path):
 
 
 @torch.no_grad()
+@pytest.mark.sweep
 def test_so_it_is_where_an_operator_does_or_only_some_such_inputs_are(monkeypatch, tmp_path):
     def forward(m, x):
         return -m.conv(x) if x.shape[0] == 1 and x.shape[3] > 16 else m.conv(x)

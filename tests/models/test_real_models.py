@@ -67,7 +67,9 @@ QUIET = {"apply_spec_augment": False, "layerdrop": 0.0}
 MODELS = [
     pytest.param(torchvision.models.resnet18, pictures, "conv2d", id="resnet18"),
     pytest.param(torchvision.models.squeezenet1_1, pictures, "max_pool2d", id="squeezenet"),
-    pytest.param(detector, lambda: detect, "interpolate", id="faster-rcnn"),
+    pytest.param(
+        detector, lambda: detect, "interpolate", id="faster-rcnn", marks=pytest.mark.sweep
+    ),
     pytest.param(
         lambda: timm.create_model("tf_mobilenetv3_small_075"), pictures, "conv2d", id="Conv2dSame"
     ),
@@ -144,7 +146,9 @@ def test_whole_networks_are_fused(make):
 
 
 @pytest.mark.pretrained
-@pytest.mark.parametrize("name", ["resnet18.a1_in1k", "resnet50.a1_in1k"])
+@pytest.mark.parametrize(
+    "name", ["resnet18.a1_in1k", pytest.param("resnet50.a1_in1k", marks=pytest.mark.sweep)]
+)
 @torch.no_grad()
 def test_pretrained_resnets_see_the_same_in_photographs(name):
     model = timm.create_model(name, pretrained=True).eval()
