@@ -90,6 +90,7 @@ test-tsan:
 test-cpp-%: $(VENV)/.built $(VENV)/.extra-test
 	TORCHPLAN_SANITIZE=$* $(if $(filter thread,$*),OMP_NUM_THREADS=1) ASAN_OPTIONS=detect_leaks=0 \
 	  TSAN_OPTIONS="halt_on_error=1 ignore_noninstrumented_modules=1" \
+	  LD_LIBRARY_PATH=$(SITE)/nvidia/cudnn/lib \
 	  $(BIN)/pytest -q tests/compiling/test_libtorch.py $(TESTS)
 
 # Damaged bundles and JSON, under AddressSanitizer. What the loader accepts is run too.
