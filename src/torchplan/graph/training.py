@@ -120,8 +120,7 @@ def _make_pure(graph: Graph, found: dict[Node, Op]) -> set[int]:
         else:  # the one flag of an activation
             node.args = tuple(False if it is True else it for it in node.args)
             node.kwargs = {key: it for key, it in node.kwargs.items() if key != "inplace"}
-    inputs = [facts_of(it) for it in graph.find_nodes(op="placeholder")]
-    given = {it.storage for it in inputs if not it.weight} - {0}
+    given = _storages(*(it for it in graph.find_nodes(op="placeholder") if not facts_of(it).weight))
     return written | (given if written & given else set())  # which may share memory unseen
 
 

@@ -104,7 +104,9 @@ class FusedLayer:
             choose = functools.partial(
                 self._choose, given[0], any(tracked[:WEIGHT]), tracked[WEIGHT]
             )
-            steps = self._through(choose, given[0], given[WEIGHT], given[BIAS])
+            function, rest, keywords = self._it.convolution
+            operands = (given[0], given[WEIGHT], given[BIAS], *rest)
+            steps = through_front(function, choose, operands, keywords)
         if not isinstance(steps, list):
             return None
         forward, for_input, for_weight = steps
@@ -124,10 +126,6 @@ class FusedLayer:
             way = "forward" if step is forward else "backward"  # both gradients are one call
             setattr(bound, way, layer.labelled(step.problem, step.candidate, getattr(bound, way)))
         return functools.partial(_apply, bound)
-
-    def _through(self, dispatch: Any, *operands: Any) -> Any:
-        function, rest, keywords = self._it.convolution
-        return through_front(function, dispatch, (*operands, *rest), keywords)
 
     def _choose(
         self,

@@ -103,10 +103,9 @@ class Stock(_Backend):
         return problem.stock
 
     def run(self, problem: AttentionProblem, *operands: Any) -> Tensor:
+        # A race drops nothing, so stock would take another way than in the model's call.
         if problem.dropout and not operands[4] and problem.stock == "aten.math":
-            return by_math(
-                problem, operands
-            )  # a race drops nothing, so stock would take another way
+            return by_math(problem, operands)
         return call(operands, problem.causal, problem.repeats > 1)
 
 

@@ -18,18 +18,20 @@ from torchplan.native.dropout import keep_mask
 from torchplan.problem import Layout
 
 
+def _blank_result(problem: AttentionProblem, query: Tensor) -> Tensor:
+    """That of stock's flash attention lies as the query does."""
+    if problem.stock == "aten.flash" and (result := torch.empty_like(query)).stride(-1) == 1:
+        return result
+    return query.new_empty((*query.shape[:-1], problem.value_size))
+
+
 def _attend(problem: AttentionProblem, operands: Any, keep: Any, grads: Any = ()) -> Tensor:
     """`grads` has the output's, and then room for the others."""
     query, key, value, mask, rate, scale = operands
     rows, features = query.shape[:-1], readable(query)
     if mask is not None:
         mask = readable(mask.expand(*rows, key.shape[-2]))
-    if grads:
-        output = readable(grads[0])
-    elif problem.stock == "aten.flash":  # whose result lies as the query does
-        output = torch.empty_like(features)
-    if not grads and (problem.stock != "aten.flash" or output.stride(-1) != 1):
-        output = features.new_empty((*rows, problem.value_size))
+    output = readable(grads[0]) if grads else _blank_result(problem, features)
     tensors = (features, readable(key), readable(value), mask)
     attention.attend(*tensors, problem.causal, scale, output, keep, rate, grads[1:])
     return output
