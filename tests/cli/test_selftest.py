@@ -90,6 +90,6 @@ def test_unknown_names_are_refused(command):
     assert status == 2 and "Did you mean 'winograd'" in error
 
 
-@pytest.mark.parametrize("path", ["/home/a b/lib/x.so", "~/work/x.so", r"C:\Users\me\x.so"])
+@pytest.mark.parametrize("path", ["/home/a b/lib/x.so", "~/project/x.so", r"C:\Users\me\x.so"])
 def test_no_folder_is_named(path):
     assert without_paths(f"cannot open '{path}' at 1/2") == "cannot open '.../x.so' at 1/2"
