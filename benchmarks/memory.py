@@ -40,6 +40,8 @@ LIMITS = [
     ("vgg19", 1, 130),
     ("vgg19", 1, 260),
     ("unet", 4, 250),
+    ("resnet18", "training", 260),
+    ("mobilenet_v2", "training", 480),
 ]
 
 
@@ -71,15 +73,15 @@ def one_candidate(layer_name: str, candidate: str) -> list[int]:
     return [declared, peak_of(lambda: layer(x)) - before - result]
 
 
-@torch.no_grad()
-def under_a_limit(name: str, batch: int, limit: int) -> list[float]:
-    model, x = build(name, batch, None)
+def under_a_limit(name: str, batch: int | str, limit: int) -> list[float]:
+    model, x = build(name, batch, None) if isinstance(batch, int) else training.prepared(name)
+    call = training.stepper(model, x) if model.training else torch.no_grad()(lambda: model(x))
     torchplan.tune(nn.Conv2d(3, 8, 3).eval(), x[:1, :, :32, :32])  # loads the libraries
     memory.give_back()
     others = in_use() - sum(it.nbytes for it in (x, *model.state_dict().values()))
     plans = []
     tuning = peak_of(lambda: plans.append(torchplan.tune(model, x, max_memory=limit * MIB)))
-    return [plans[0].outcome.peak, peak_of(lambda: model(x)) - others, tuning - others]
+    return [plans[0].outcome.peak, peak_of(call) - others, tuning - others]
 
 
 def steady(name: str, trains: bool) -> list[int]:

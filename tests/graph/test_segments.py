@@ -15,6 +15,7 @@ import torchplan
 from torchplan.capture import dynamo
 from torchplan.graph.lower import layers
 from torchplan.native import memory
+from torchplan.plan import data_of
 from torchplan.tuning import verdict
 
 
@@ -240,6 +241,15 @@ def test_the_plan_keeps_a_capture_only_where_it_gains(by_layer, tmp_path):
     plan.save(tmp_path / "plan.json")
     torchplan.apply(other := Block().eval(), tmp_path / "plan.json")
     assert bool(graphs(other, x)) == ("first call" in str(plan.outcome)) == (by_layer > 1)
+
+
+@pytest.mark.parametrize(("by_layer", "kept"), [(0.7, False), (1.0, True)])
+def test_training_keeps_its_graphs_unless_they_clearly_lose(by_layer, kept):
+    model = Block()
+    torchplan.pin(model, "*", "direct", op="conv")
+    measured = verdict.Comparison(2.0, 1.0, by_layer=by_layer)
+    with mock.patch.object(verdict, "time_against_stock", return_value=measured):
+        assert data_of(torchplan.tune(model, image())).settings.capture == kept
 
 
 def test_code_that_behaves_otherwise_when_traced_is_not_captured():

@@ -1,9 +1,11 @@
 """Pointwise steps and concatenation, on float32 images that are channels_last."""
 
 import itertools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from torchplan.native import extension
@@ -13,6 +15,20 @@ Part = tuple[int, int]  # the address and the channel count of an image
 
 # csrc/core.h's Activation
 CLAMP, LEAKY_RELU, HARDSWISH, SILU, GELU, GELU_TANH, SIGMOID, HARDSIGMOID, BFLOAT, HALF = range(10)
+
+# What each is in torch, given `low` and `high`.
+IN_TORCH: dict[int, Callable[..., Tensor]] = {
+    CLAMP: F.hardtanh,
+    LEAKY_RELU: lambda x, slope, _: F.leaky_relu(x, slope),
+    HARDSWISH: lambda x, *_: F.hardswish(x),
+    SILU: lambda x, *_: F.silu(x),
+    GELU: lambda x, *_: F.gelu(x),
+    GELU_TANH: lambda x, *_: F.gelu(x, approximate="tanh"),
+    SIGMOID: lambda x, *_: x.sigmoid(),
+    HARDSIGMOID: lambda x, *_: F.hardsigmoid(x),
+    BFLOAT: lambda x, *_: x.bfloat16().float(),
+    HALF: lambda x, *_: x.half().float(),
+}
 
 
 class Activation(NamedTuple):

@@ -2,25 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from torchplan import accuracy
 from torchplan.native import pointwise
 from torchplan.native.conv import NativeConv
 from torchplan.native.layout import relayout
-from torchplan.native.pointwise import ACTIVATIONS, AFFINES, ROUNDINGS
+from torchplan.native.pointwise import ACTIVATIONS, AFFINES
 from torchplan.operation import Judge, Operands
 from torchplan.problem import Shape
 
-_STOCK: dict[str, Callable[[Tensor], Tensor]] = {
-    **{name: getattr(F, name) for name in ACTIVATIONS if hasattr(F, name)},
-    **{name: lambda x, to=dtype: x.to(to).float() for dtype, name in ROUNDINGS.items()},
-    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
-}
 _SAMPLED = 1 << 15  # elements of the result, in whole pixels
 
 
@@ -79,6 +72,7 @@ class Epilogue:
                 expected = expected + self._residual[picks]
             else:
                 scale = float(expected.abs().max())  # which a clamp would hide
-                expected = _STOCK[name](expected)
+                _, kind, low, high = ACTIVATIONS[name]
+                expected = pointwise.IN_TORCH[kind](expected, low, high)
         floor = scale if math.isfinite(scale) else 0.0
         return lambda fused: accuracy.relative_error(fused[picks], expected, floor)

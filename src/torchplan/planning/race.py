@@ -79,7 +79,7 @@ def _cost_of_a_cut(problem: Problem) -> float:
     """In training, a fused layer falls into three nodes, with its input and its output between."""
     if problem.direction in GRADIENTS or problem.changing_weights:
         tensors = (problem.input, getattr(problem, "output", ()))
-        return 6 * _CUT + 2 * _CUT_BYTE * problem.itemsize * sum(map(math.prod, tensors))
+        return 10 * _CUT + 2 * _CUT_BYTE * problem.itemsize * sum(map(math.prod, tensors))
     return _CUT + _CUT_BYTE * problem.itemsize * math.prod(problem.input)
 
 

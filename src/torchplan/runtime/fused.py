@@ -45,8 +45,7 @@ class FusedLayer:
 
     def __init__(self, description: Description, layer: Layer, norm: Layer | None) -> None:
         self._it, self._layer, self._norm = description, layer, norm
-        self._runners: dict[Any, tuple[bool, Runner | None]] = {}
-        self._routes: dict[Any, Runner] = {}
+        self._runners: dict[Any, tuple[bool, Runner]] = {}
 
     def __call__(self, *operands: Any) -> Any:
         """The graph's guards fix all about the operands but the sizes and strides of these two."""
@@ -67,12 +66,12 @@ class FusedLayer:
             converts = self._it.parts.has_gate or any(map(operator.is_not, given, operands))
             runner = converts, self._prepare(given)
             if len(self._runners) >= _MOST_SIGNATURES:
-                self._runners, self._routes = {}, {}
+                self._runners = {}
             self._runners[signature] = runner
         if self._norm and self._norm.observer:
             self._tell_of_norm(self._readable(*operands))
         converts, run = runner
-        return (run or self._in_parts)(*(self._readable(*operands) if converts else operands))
+        return run(*(self._readable(*operands) if converts else operands))
 
     def _readable(self, *operands: Any) -> list[Any]:
         given, axis, shape = [*operands], self._it.axis, operands[0].shape
@@ -95,8 +94,7 @@ class FusedLayer:
         native = NativeFused(parts, self._it.axis, source, target or source, (*strides,))
         return Bound(native, _tracked(operands), operands[8] is not None, self._it.momentum)
 
-    def _prepare(self, given: Any) -> Runner | None:
-        """None if it must run in parts."""
+    def _prepare(self, given: Any) -> Runner:
         if not self._it.convolution:
             return functools.partial(_apply, self._bound(self._it.parts, given))
         layer, steps, tracked = self._layer, None, _tracked(given)
@@ -108,7 +106,7 @@ class FusedLayer:
             operands = (given[0], given[WEIGHT], given[BIAS], *rest)
             steps = through_front(function, choose, operands, keywords)
         if not isinstance(steps, list):
-            return None
+            return functools.partial(self._in_parts, {}, {})
         forward, for_input, for_weight = steps
         problem: Any = forward.problem
         bound = self._bound(self._it.parts, given, problem.output)
@@ -158,20 +156,22 @@ class FusedLayer:
         flushes = any(it.conditions.flush_denormals for it in steps if it)
         return steps if all(ours) and not flushes else None
 
-    def _in_parts(self, *given: Any) -> Any:
-        """Around a call of the layer by itself."""
-        parts, image, nothing = self._it.parts, given[0], [None] * 10
+    def _in_parts(self, nodes: dict[Parts, Bound], routes: dict[Any, Runner], *given: Any) -> Any:
+        """Around a call of the layer by itself. The first call fills in both caches."""
+
+        def node(parts: Parts, *operands: Any) -> Any:
+            if parts not in nodes:
+                nodes[parts] = self._bound(parts, operands)
+            return _apply(nodes[parts], *operands)
+
+        parts, image = self._it.parts, given[0]
         if parts.has_prologue:
             alone = parts._replace(kernel=fused.NO_KERNEL, statistics=fused.NO_STATISTICS)
-            operands = (*given[:WEIGHT], None, None, given[8], None, None)
-            image, _ = _apply(self._bound(alone, operands), *operands)
-        output = _convolve(
-            self._it, self._layer, image, given[WEIGHT], given[BIAS], routes=self._routes
-        )
+            image, _ = node(alone, *given[:WEIGHT], None, None, given[8], None, None)
+        output = _convolve(self._it, self._layer, image, given[WEIGHT], given[BIAS], routes=routes)
         if not parts.statistics:
             return output, None
-        operands = (output, *nothing[:8], *given[9:])
-        return _apply(self._bound(Parts(statistics=parts.statistics), operands), *operands)
+        return node(Parts(statistics=parts.statistics), output, *[None] * 8, *given[9:])
 
     def _tell_of_norm(self, given: Any) -> None:
         assert self._norm and self._norm.observer

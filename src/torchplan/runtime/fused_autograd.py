@@ -15,17 +15,6 @@ from torchplan.native.layout import with_strides
 from torchplan.runtime import gate
 from torchplan.runtime.autograd import unusual
 
-_ACTIVATIONS: dict[int, Callable[..., Tensor]] = {
-    pointwise.CLAMP: F.hardtanh,
-    pointwise.LEAKY_RELU: lambda x, slope, _: F.leaky_relu(x, slope),
-    pointwise.HARDSWISH: lambda x, *_: F.hardswish(x),
-    pointwise.SILU: lambda x, *_: F.silu(x),
-    pointwise.GELU: lambda x, *_: F.gelu(x),
-    pointwise.GELU_TANH: lambda x, *_: F.gelu(x, approximate="tanh"),
-    pointwise.SIGMOID: lambda x, *_: x.sigmoid(),
-    pointwise.HARDSIGMOID: lambda x, *_: F.hardsigmoid(x),
-}
-
 
 class Bound:
     """A fused layer for one signature. `tracked` says which of its tensors have gradients."""
@@ -155,7 +144,7 @@ def _prologue(parts: Parts, along: Callable[[Tensor], Tensor], given: Any, keep:
     x = x if scale is None else x * along(scale)
     x = x if shift is None else x + along(shift)
     x = x if residual is None or parts.adds_last else x + residual
-    x = _ACTIVATIONS[parts.activation](x, parts.low, parts.high) if parts.activates() else x
+    x = pointwise.IN_TORCH[parts.activation](x, parts.low, parts.high) if parts.activates() else x
     x = x if gate is None else x * along(gate)
     x = x if keep is None else x * (keep.float() * parts.dropout_scale)
     return x + residual if residual is not None and parts.adds_last else x

@@ -141,7 +141,7 @@ def _hear_verdict(
     timed = verdict.for_each_example(
         discovery, lambda at: verdict.compare(rehearsal, *pairs[at], racer.timings, deadline)
     )
-    if not any(it is None or it.gains_by_graphs() for it in timed):
+    if not any(it is None or it.is_worth_graphs(rehearsal.backward) for it in timed):
         verdict.set_capture(rehearsal, False)
         timed = [it and it._replace(planned=it.planned * (it.by_layer or 1)) for it in timed]
     for comparison, usages in zip(timed, discovery.by_example, strict=True):

@@ -46,8 +46,9 @@ class Comparison(NamedTuple):
     def gains(self) -> bool:
         return self.stock > _LEAST_GAIN * self.planned
 
-    def gains_by_graphs(self) -> bool:
-        return self.by_layer is None or self.by_layer > _LEAST_GAIN
+    def is_worth_graphs(self, trains: bool) -> bool:
+        """A training run is long, so graphs only have to be no loss."""
+        return self.by_layer is None or self.by_layer > (1 / _CLEAR_GAIN if trains else _LEAST_GAIN)
 
 
 def set_capture(rehearsal: Rehearsal, capture: bool) -> None:
