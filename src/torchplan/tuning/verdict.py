@@ -1,6 +1,7 @@
 """The whole model has the last word: on whether the answers are the same, and whether it gains."""
 
 import hashlib
+import itertools
 import math
 import statistics
 import time
@@ -23,9 +24,9 @@ from torchplan.tuning.racer import Racer, chosen_trial, settle_on, trials_of
 from torchplan.tuning.rehearsal import Rehearsal
 from torchplan.tuning.survey import Site, Usages
 
-# Of the least accurate choices, the share that each attempt replaces. The first in the model go
-# first, since all that follows magnifies their errors.
-_DEMOTIONS = (0.0, 0.25, 1.0, 1.0, 1.0)
+# Each attempt looks at a first part of the model, and replaces a share of the least accurate choices
+# there. The first layers go first, since all that follows magnifies their errors.
+_DEMOTIONS = ((1, 0), (1, 0.25), (0.1, 1), (0.1, 1), (0.3, 1), (1, 1), (1, 1), (1, 1))
 _LEAST_GAIN = 1.03
 _UNLIKE = 4  # times the allowance, which rounding in another order does not explain in float32
 _PAIRS = (3, 25)  # the fewest and the most
@@ -81,7 +82,8 @@ def keep_answers(
     """Replaces the least accurate choices until outputs and gradients are stock's."""
     allowance = discovery.allowance()
     unlike = 1 if any(problem.itemsize == 2 for _, problem in discovery.usages) else _UNLIKE
-    for share in (*_DEMOTIONS, None):
+    attempts = iter(_DEMOTIONS)
+    for number in itertools.count():
         try:
             gap = gap_to_stock(rehearsal, discovery, expected)
         except ExampleError:
@@ -89,28 +91,27 @@ def keep_answers(
         if gap.is_within(allowance):
             return gap
         error = gap.outputs or 0.0
-        if share == _DEMOTIONS[0] and _has_graphs(rehearsal) and allowance < error / unlike:
+        if number == 0 and _has_graphs(rehearsal) and allowance < error / unlike:
             # Code that asks whether it is being compiled may have taken another branch.
             with without_graphs(rehearsal.model):
                 by_layer = gap_between(rehearsal.run_all(), expected)
             if by_layer.is_within(allowance):
                 set_capture(rehearsal, False)
                 continue
-        if share is None or time.perf_counter() > deadline:
-            break
-        racer.inaccurate = True
-        if not _demote(discovery, racer, share, ("forward",) if error > allowance else GRADIENTS):
+        racer.inaccurate, directions = True, ("forward",) if error > allowance else GRADIENTS
+        demoted = (_demote(discovery, racer, *it, directions) for it in attempts)
+        if time.perf_counter() > deadline or not any(demoted):
             break
     racer.inaccurate = True
     revert(racer.raced, discovery, stock_fits=False)
     return gap_to_stock(rehearsal, discovery, expected)
 
 
-def _demote(discovery: Discovery, racer: Racer, share: float, directions: Iterable[str]) -> bool:
+def _demote(discovery: Discovery, racer: Racer, depth: float, share: float, directions: Iterable[str]) -> bool:
     """Asks some choices to be three times as accurate as the worst is now."""
     raced = (site for site in discovery.usages if site in racer.raced)
-    suspects = (site for site in raced if site[1].direction in (*directions, "backward"))
-    chosen = {site: chosen_trial(site) for site in suspects}
+    suspects = [site for site in raced if site[1].direction in (*directions, "backward")]
+    chosen = {site: chosen_trial(site) for site in suspects[: round(depth * len(suspects))]}
     errors = {site: it.error or 0.0 for site, it in chosen.items() if it and not it.is_stock}
     ceiling = max(errors.values(), default=0.0) / 3
     if rough := [site for site, error in errors.items() if error > ceiling]:
