@@ -17,6 +17,7 @@ from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import torchplan
 from torchplan.accuracy import relative_error
+from torchplan.comparing.timing import interleaved
 from torchplan.machine import Machine
 from torchplan.trees import tensors_in
 
@@ -174,7 +175,7 @@ def main(only: str, rounds: int) -> None:
         for way, module, run in by_hand.ways(stock, x):
             calls[way] = caller(module, case, x, run)
             assert relative_error(caller(module, case, x, run)(), caller(stock, case, x)()) < 0.02
-        seconds = harness.interleaved(calls, rounds, 0.1)
+        seconds = interleaved(calls, rounds, 0.1)
         before, after = seconds["stock"], seconds.pop("tuned")
         best = min(seconds, key=seconds.__getitem__)
         times = [f"{1e3 * it:.3g}" if it < 0.1 else f"{1e3 * it:.0f}" for it in (before, after)]

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 import torchplan
 from torchplan import cmake
 from torchplan.accuracy import relative_error
+from torchplan.comparing.timing import interleaved
 from torchplan.machine import Machine
 
 HERE = Path(__file__).parent
@@ -124,7 +125,7 @@ def main(
             runners.append(in_cpp(server, files, stack))
             errors.append(float(abs(runners[-1]() - expected.flatten()[0]) / expected.abs().max()))
             assert max(errors) < harness.TOLERANCE, errors
-            eager, *others = harness.interleaved(dict(enumerate(runners)), rounds, 0.05).values()
+            eager, *others = interleaved(dict(enumerate(runners)), rounds, 0.05).values()
             printed = subprocess.check_output([sys.executable, "-c", _FIRST_ANSWER, *files])
         loading, first = map(float, printed.split())
         speeds = (f"{eager / it:.2f}x" for it in others)

@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy
 import torch
-from language_peers import converted
-from peers import Runner
+
+from torchplan.comparing.exporters import converted
+from torchplan.comparing.task import Runner
 
 
 @functools.cache

@@ -1,61 +1,44 @@
-"""Interleaved timing, and the tables that the benchmarks print."""
+"""Timing for special cases, and the tables that the benchmarks print."""
 
 import operator
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from torchplan.errors import summarize
-
-Runner = Callable[[], object]
+from torchplan.comparing.comparison import OURS, Result
 
 TOLERANCE = 1e-3  # on Whisper, rounding alone brings every peer close to 1e-4
-_PAUSE, _MOST_PAUSES = 0.02, 15
 
 
-def set_up(
-    makers: Mapping[str, Callable[[], Runner]], error_of: Callable[[Runner], float]
-) -> tuple[dict[str, Runner], dict[str, str]]:
-    """The peers that give the right answer, and what is wrong with each of the others."""
-    runners, faults = {}, {}
-    for name, make in makers.items():
-        try:
-            error = error_of(run := make())
-        except Exception as failure:
-            faults[name] = f"fails: {summarize(failure)}"
-            continue
-        if error < TOLERANCE:
-            runners[name] = run
-        else:
-            faults[name] = f"wrong: it is off by {error:.0e} of the largest output"
-    return runners, faults
+def _is_right(result: Result) -> bool:
+    return result.status == "ok" and result.difference < TOLERANCE
 
 
-def _wait_for_quiet() -> None:
-    """Until the last runtime's threads stop spinning. ONNX Runtime's go on for about 50 ms."""
-    for _ in range(_MOST_PAUSES):
-        used = time.process_time()
-        time.sleep(_PAUSE)
-        if time.process_time() - used < _PAUSE / 10:
-            return
+def cells(results: Mapping[str, Result], peers: Sequence[str], rivals: Sequence[str]) -> list[str]:
+    """torchplan's milliseconds, each peer's with its ratio, and the ratio of the best rival."""
+    ours = results[OURS]
+    assert _is_right(ours), f"torchplan is off by {ours.difference:.0e}"
+
+    def cell(it: Result | None) -> str:
+        if it is None or not _is_right(it):
+            return "" if it is None else {"ok": "wrong", "failed": "fails"}.get(it.status, "")
+        return f"{milliseconds(it.seconds)} ({it.seconds / ours.seconds:.2f}x)"
+
+    right = [results[it].seconds for it in rivals if it in results and _is_right(results[it])]
+    best = f"{min(right) / ours.seconds:.2f}x" if right else ""
+    return [milliseconds(ours.seconds), *(cell(results.get(it)) for it in peers), best]
 
 
-def interleaved(
-    contenders: Mapping[str, Callable[[], object]], rounds: int, seconds: float
-) -> dict[str, float]:
-    """Each one's median seconds for a call. In every round each gets a turn of about `seconds`."""
-    samples: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds):
-        for name, call in contenders.items():
-            _wait_for_quiet()
-            call()  # brings back its threads and its memory
-            turn: list[float] = []
-            while len(turn) < 3 or sum(turn) < seconds:
-                start = time.perf_counter()
-                call()
-                turn.append(time.perf_counter() - start)
-            samples[name].append(statistics.median(turn))
-    return {name: statistics.median(times) for name, times in samples.items()}
+def milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:.{(seconds < 0.1) + (seconds < 0.01)}f}"
+
+
+def faults(work: str, results: Mapping[str, Result]) -> Iterator[str]:
+    for peer, it in results.items():
+        if it.status in ("failed", "not installed"):
+            yield f"On {work}, {peer}: {it.status} ({it.reason[:80]})."
+        elif it.status == "ok" and not _is_right(it):
+            yield f"On {work}, {peer} is off by {it.difference:.0e} of the largest output."
 
 
 def each_once(

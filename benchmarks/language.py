@@ -3,13 +3,11 @@
 import contextlib
 import copy
 import functools
-import math
 import statistics
 import tempfile
 import time
 from collections.abc import Collection
 from pathlib import Path
-from typing import Any
 
 import click
 import harness
@@ -19,15 +17,11 @@ from language_work import PEERS, USUAL, WORK, Work
 from torch import nn
 
 import torchplan
-from torchplan.accuracy import relative_error
+from torchplan.comparing.comparison import OURS, Result, compare
+from torchplan.comparing.peers import PEERS as EVERY_PEER
+from torchplan.comparing.task import Task, difference, outputs_of
+from torchplan.example import decode
 from torchplan.machine import Machine
-
-
-def difference(answer: Any, expected: Any) -> float:
-    """As a share of the largest output. Lists are of tokens, which are equal or wholly wrong."""
-    if isinstance(expected, list):
-        return 0.0 if answer == expected else math.inf
-    return relative_error(torch.as_tensor(answer), torch.as_tensor(expected))
 
 
 def _planned(work: Work, budget: float | None) -> tuple[nn.Module, float, float]:
@@ -37,24 +31,27 @@ def _planned(work: Work, budget: float | None) -> tuple[nn.Module, float, float]
     plan = torchplan.tune(tuned, work.example, budget=budget)
     middle = time.perf_counter()
     torchplan.apply(served, plan)
-    work.call(served)
+    decode(work.example, served).on(served)
     return served, middle - start, time.perf_counter() - middle
 
 
-def _on_unseen(work: Work, served: nn.Module, rounds: int) -> tuple[dict[str, float], float, str]:
-    """Mean seconds, since a median would hide stalls. With the largest difference, and a note."""
+def _on_unseen(work: Work, served: nn.Module, rounds: int) -> tuple[dict[str, Result], str]:
+    """Mean seconds, since a median would hide stalls. With a note."""
     models = {"torchplan": served, "eager": work.model}
     calls = {name: [functools.partial(it, m) for it in work.unseen] for name, m in models.items()}
     done = harness.each_once(calls, rounds)
     pairs = list(zip(*done.values(), strict=True))
-    error = max(difference(ours, stock) for (_, ours), (_, stock) in pairs)
+    error = max(difference(outputs_of(ours), outputs_of(stock)) for (_, ours), (_, stock) in pairs)
     gains = [stock / ours for (ours, _), (stock, _) in pairs]
     note = (
         f"the median call gains {statistics.median(gains):.2f}x and the worst {min(gains):.2f}x, "
         f"and {sum(gain < 1 for gain in gains)} of {len(gains)} are slower than eager"
     )
     means = {name: statistics.mean(seconds for seconds, _ in it) for name, it in done.items()}
-    return means, error, note
+    return {
+        OURS: Result(seconds=means[OURS], difference=error),
+        "eager": Result(seconds=means["eager"], difference=0.0),
+    }, note
 
 
 def _print_row(
@@ -62,31 +59,19 @@ def _print_row(
 ) -> list[str]:
     """Returns the notes on it."""
     work = WORK[name]()
-    expected = work.call(work.model)
-    makers = {
-        it: functools.partial(make, folder / name / it)
-        for it, make in work.peers.items()
-        if it in peers
-    }
-    runners, faults = harness.set_up(makers, lambda run: difference(run(), expected))
-    notes = [f"{peer} on {name}, {fault}" for peer, fault in faults.items()]
     served, tuning, first_call = _planned(work, budget)
     if work.unseen:
-        seconds, error, note = _on_unseen(work, served, rounds)
-        notes.append(f"On {name}, {note}.")
+        results, note = _on_unseen(work, served, rounds)
+        notes = [f"On {name}, {note}."]
     else:
-        models = {"torchplan": served, "eager": work.model}
-        own = {each: functools.partial(work.call, model) for each, model in models.items()}
-        seconds, error = harness.interleaved(own | runners, rounds, 0.15), 0.0
-    error = max(error, difference(work.call(served), expected))
-    assert error < harness.TOLERANCE, f"torchplan is off by {error:.0e} on {name}"
-
-    ours = seconds.pop("torchplan")
-    cells = {peer: f"{1e3 * taken:.2f} ({taken / ours:.2f}x)" for peer, taken in seconds.items()}
-    cells |= {peer: fault.partition(":")[0] for peer, fault in faults.items()}
-    facts = [f"{min(seconds.values()) / ours:.2f}x", f"{tuning:.1f} s", f"{first_call:.2f} s"]
-    facts.append("same tokens" if isinstance(expected, list) else f"{error:.0e}")
-    harness.print_row([name, f"{1e3 * ours:.2f}", *(cells.get(it, "") for it in peers), *facts])
+        rivals = {"eager": EVERY_PEER["eager"]} | {
+            k: v for k, v in work.peers.items() if k in peers
+        }
+        task = Task(work.model, decode(work.example, work.model))
+        results = compare(task, served, rivals, rounds, folder / name)
+        notes = [*harness.faults(name, results)]
+    facts = [f"{tuning:.1f} s", f"{first_call:.2f} s", f"{results[OURS].difference:.0e}"]
+    harness.print_row([name, *harness.cells(results, peers, peers), *facts])
     return notes
 
 

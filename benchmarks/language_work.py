@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any
 
 import ctranslate
-import language_peers
 import numpy
 import torch
 import transformers
-from peers import Runner
 from sentences import sentences
 from torch import Tensor, nn
+
+from torchplan.comparing import peers
+from torchplan.comparing.peers import Peer
+from torchplan.comparing.task import Runner
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WHISPER = "openai/whisper-tiny"
@@ -21,11 +23,7 @@ DISTILGPT2 = "distilbert/distilgpt2"
 NEW_TOKENS = 32
 _PROMPT = "The history of the printing press begins in the fifteenth century, when"
 
-_EXPORTERS = {
-    "onnxruntime": language_peers.onnx_runtime,
-    "onnxruntime-fused": language_peers.onnx_runtime_fused,
-    "openvino": language_peers.openvino,
-}
+_EXPORTERS = ("onnxruntime", "onnxruntime-fused", "openvino")
 PEERS = ("eager", *_EXPORTERS, "ctranslate2")
 
 Call = Callable[[nn.Module], Any]
@@ -34,10 +32,9 @@ Call = Callable[[nn.Module], Any]
 @dataclass(frozen=True)
 class Work:
     model: nn.Module
-    example: Mapping[str, Tensor] | Call  # what `tune` is given
-    call: Call  # the example, giving the answer that is checked
-    peers: Mapping[str, Callable[[Path], Runner]] = field(default_factory=dict)
-    unseen: Sequence[Call] = ()  # if there are any, each is timed once, and `call` is not
+    example: Mapping[str, Tensor] | Call
+    peers: Mapping[str, Peer] = field(default_factory=dict)  # besides eager
+    unseen: Sequence[Call] = ()  # if there are any, each is timed once, and the example is not
 
 
 def load(name: str, kind: Any = transformers.AutoModel) -> nn.Module:
@@ -45,8 +42,11 @@ def load(name: str, kind: Any = transformers.AutoModel) -> nn.Module:
 
 
 def _forward(model: nn.Module, inputs: Mapping[str, Tensor]) -> Work:
-    peers = {name: functools.partial(peer, model, inputs) for name, peer in _EXPORTERS.items()}
-    return Work(model, inputs, lambda m: m(**inputs)[0], peers)
+    return Work(model, inputs, {name: peers.PEERS[name] for name in _EXPORTERS})
+
+
+def _on_ctranslate2(make: Callable[[Path], Runner]) -> dict[str, Peer]:
+    return {"ctranslate2": Peer(lambda _, folder: make(folder), packages=("ctranslate2",))}
 
 
 def tokens(name: str, batch: int, length: int, pairs: bool = False) -> dict[str, Tensor]:
@@ -96,7 +96,7 @@ def _generate(name: str, beams: int = 1) -> Work:
         return model.generate(**inputs, **options, do_sample=False)[0, -NEW_TOKENS:].tolist()
 
     peer = functools.partial(ctranslate.continuing, name, inputs.tokens(), NEW_TOKENS, beams)
-    return Work(load(name, transformers.AutoModelForCausalLM), call, call, {"ctranslate2": peer})
+    return Work(load(name, transformers.AutoModelForCausalLM), call, _on_ctranslate2(peer))
 
 
 def _transcribe() -> Work:
@@ -114,7 +114,7 @@ def _transcribe() -> Work:
     peer = functools.partial(
         ctranslate.transcribing, WHISPER, features.numpy(), prompt, NEW_TOKENS, end
     )
-    return Work(model, call, call, {"ctranslate2": peer})
+    return Work(model, call, _on_ctranslate2(peer))
 
 
 def _encode(batch: int, calls: int) -> Work:
@@ -126,7 +126,7 @@ def _encode(batch: int, calls: int) -> Work:
 
     model = SentenceTransformer(MINILM, device="cpu", model_kwargs={"dtype": torch.float32}).eval()
     example, *unseen = map(encoding, range(1 + calls))
-    return Work(model, example, example, unseen=unseen)
+    return Work(model, example, unseen=unseen)
 
 
 USUAL: dict[str, Callable[[], Work]] = {

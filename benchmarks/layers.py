@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 import torchplan
+from torchplan.comparing.timing import interleaved
 from torchplan.machine import Machine
 
 FAMILIES = ("winograd", "direct", "depthwise", "onednn", "aten", "nnpack")
@@ -44,7 +45,7 @@ def main() -> None:
                 torchplan.pin(layer, "*", family)
                 torchplan.tune(layer, x)
                 contenders[family] = functools.partial(layer, x)
-        seconds = harness.interleaved(contenders, rounds=7, seconds=0.03)
+        seconds = interleaved(contenders, rounds=7, seconds=0.03)
         gains = [f"{seconds['stock'] / seconds[f]:.2f}x" if f in seconds else "" for f in FAMILIES]
         name = f"{inputs}x{side}x{side} ->{outputs} k{size} s{stride} g{groups}"
         harness.print_row([name, f"{1e3 * seconds['stock']:.2f}", *gains])

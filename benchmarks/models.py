@@ -1,7 +1,6 @@
 """Whole models in inference: torchplan against eager PyTorch and the usual exporters."""
 
 import copy
-import functools
 import os
 import statistics
 import sys
@@ -13,19 +12,30 @@ import click
 import harness
 import torch
 import torchvision
-from peers import AVX2_ONLY, EXPORTERS, PEERS, UNRESTRICTED, Runner
 from torch import Tensor, nn
 
 import torchplan
-from torchplan.accuracy import relative_error
 from torchplan.cli.unet import UNet
+from torchplan.comparing.comparison import OURS, compare
+from torchplan.comparing.peers import PEERS
+from torchplan.comparing.task import Task
+from torchplan.example import Call
 from torchplan.machine import Machine
-from torchplan.trees import tensors_in
 
 MODELS = (
     "mobilenet_v2,mobilenet_v3_large,shufflenet_v2_x1_0,efficientnet_b0,yolo11n,"
     "resnet18,resnet50,densenet121,convnext_tiny,vgg19,unet"
 )
+EXPORTERS = ("compile", "onnxruntime", "openvino", "ncnn")
+
+# OpenVINO has a oneDNN of its own, and torch.compile follows ATen. The others have no such switch.
+AVX2_ONLY = {
+    "TORCHPLAN_ISA": "avx2",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+}
+UNRESTRICTED = ("onnxruntime", "ncnn")
 
 
 def _yolo(name: str) -> nn.Module:
@@ -67,13 +77,6 @@ def build(name: str, batch: int, side: int | None) -> tuple[nn.Module, Tensor]:
     return model.eval(), torch.randn(batch, 3, side, side)
 
 
-def _error(run: Runner, expected: Tensor) -> float:
-    """Of the first output."""
-    result = run()
-    first = next(iter(tensors_in(result)), result)
-    return relative_error(torch.as_tensor(first).reshape(expected.shape), expected)
-
-
 def _first_call(model: nn.Module, plan: torchplan.Plan, x: Tensor) -> float:
     fresh = copy.deepcopy(model)
     start = time.perf_counter()
@@ -92,7 +95,7 @@ def _restrict_to_avx2(peers: list[str]) -> None:
 
 @click.command(help=__doc__)
 @click.option("--models", default=MODELS, help="unet, yolo11n, timm:NAME, or torchvision's names.")
-@click.option("--peers", default=",".join(PEERS))
+@click.option("--peers", default=",".join(["channels_last", *EXPORTERS]))
 @click.option("--batch", default=1)
 @click.option("--side", type=int, help="Of the image.")
 @click.option("--threads", default=torch.get_num_threads())
@@ -114,27 +117,15 @@ def main(
     leads, notes = [], []
     for name in models.split(","):
         model, x = build(name, batch, side)
-        expected = next(iter(tensors_in(model(x))))
         tuned = copy.deepcopy(model)
         tuning = torchplan.tune(tuned, x).outcome.tuning
         first_call = _first_call(model, torchplan.plan_of(tuned), x)
-        contenders = {"torchplan": PEERS["eager"](tuned, x)}
-        error = _error(contenders["torchplan"], expected)
-        assert error < harness.TOLERANCE, f"torchplan is off by {error:.0e} on {name}"
-        makers = {peer: functools.partial(PEERS[peer], model, x) for peer in names}
-        runners, faults = harness.set_up(makers, functools.partial(_error, expected=expected))
-        notes += [f"{peer} on {name}, {fault}" for peer, fault in faults.items()]
-
-        seconds = harness.interleaved(contenders | runners, rounds, 0.15)
-        ours = seconds.pop("torchplan")
-        cells = {peer: f"{1e3 * time:.2f} ({time / ours:.2f}x)" for peer, time in seconds.items()}
-        cells |= {peer: fault.partition(":")[0] for peer, fault in faults.items()}
-        lead = min((seconds[peer] / ours for peer in seconds if peer in EXPORTERS), default=None)
-        leads += [lead] if lead else []
-        facts = [f"{lead:.2f}x" if lead else "", f"{tuning:.1f} s", f"{first_call:.2f} s"]
-        harness.print_row(
-            [name, f"{1e3 * ours:.2f}", *map(cells.get, names), *facts, f"{error:.0e}"]
-        )
+        results = compare(Task(model, Call((x,))), tuned, {it: PEERS[it] for it in names}, rounds)
+        cells = harness.cells(results, names, EXPORTERS)
+        leads += [float(cells[-1].removesuffix("x"))] if cells[-1] else []
+        notes += harness.faults(name, results)
+        facts = [f"{tuning:.1f} s", f"{first_call:.2f} s", f"{results[OURS].difference:.0e}"]
+        harness.print_row([name, *cells, *facts])
     if leads:
         mean = statistics.geometric_mean(leads)
         notes.append(f"Geometric mean against the best exporter, of {len(leads)}: {mean:.2f}x")

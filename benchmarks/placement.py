@@ -11,6 +11,7 @@ import torchvision
 from torch import nn
 
 import torchplan
+from torchplan.comparing.timing import interleaved
 from torchplan.machine import Machine
 from torchplan.placement import partition
 from torchplan.placement.assignment import Outline
@@ -51,7 +52,7 @@ def splits(rounds: int) -> None:
         "place, with an example": lambda: torchplan.place(model, devices, example=x),
     }
     with contextlib.redirect_stdout(io.StringIO()):
-        seconds = harness.interleaved(steps, rounds, seconds=0)
+        seconds = interleaved(steps, rounds, seconds=0)
     harness.print_header(["1,000 layers over 4 devices", "seconds"])
     for name, taken in seconds.items():
         harness.print_row([name, f"{taken:.2f}"])

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import torchplan
 from torchplan.accuracy import relative_error
+from torchplan.comparing.timing import interleaved
 from torchplan.errors import summarize
 from torchplan.machine import Machine
 
@@ -63,7 +64,7 @@ def _print_rows(name: str, budgets: list[float], matches: bool, folder: Path, ro
         contenders[label], notes[label] = _tuned(work, budget)
 
     calls = {each: functools.partial(it[0], work.unseen[0]) for each, it in contenders.items()}
-    seconds = harness.interleaved(calls, rounds, 0.15)
+    seconds = interleaved(calls, rounds, 0.15)
     best = min(seconds[it] for it in ("eager", *work.full) if it in seconds)
     for each, taken in seconds.items():
         score = work.score(*(answers(contenders[it][0]) for it in (each, "eager")))

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 import ctranslate
-import language_peers
-import peers
 import real_inputs
 import torch
 import torch.nn.functional as F
 import transformers
 from language_work import DISTILGPT2, MINILM, NEW_TOKENS, load
 from torch import Tensor, nn
+
+from torchplan.comparing import exporters
+from torchplan.comparing.exporters import converted
+from torchplan.comparing.task import Runner, Task
+from torchplan.example import Call
 
 EXAMPLES, UNSEEN = 12, 40
 
@@ -35,7 +38,7 @@ class Work:
     narrow: Mapping[str, Peer]
 
 
-def _feeding(make: Callable[..., peers.Runner], inputs: Inputs) -> Peer:
+def _feeding(make: Callable[..., Runner], inputs: Inputs) -> Peer:
     """The peers' runners read the memory of the tensors that they were made with."""
 
     def peer(folder: Path) -> list[Callable[[Inputs], Tensor]]:
@@ -45,14 +48,20 @@ def _feeding(make: Callable[..., peers.Runner], inputs: Inputs) -> Peer:
         def call(given: Inputs) -> Tensor:
             for name, tensor in given.items():
                 own[name].copy_(tensor)
-            return torch.tensor(run())
+            return torch.tensor(run()[0])
 
         return [call]
 
     return peer
 
 
-def _onnx_int8(exporter: Any, inputs: Inputs, folder: Path) -> peers.Runner:
+def _exported(
+    exporter: Any, model: nn.Module, by_name: bool, inputs: Inputs, folder: Path
+) -> Runner:
+    return exporter(Task(model, Call((), inputs) if by_name else Call((*inputs.values(),))), folder)
+
+
+def _onnx_int8(exporter: Any, inputs: Inputs, folder: Path) -> Runner:
     def convert(into: Path) -> None:
         import onnx
         from onnxruntime.quantization import quantize_dynamic
@@ -67,35 +76,35 @@ def _onnx_int8(exporter: Any, inputs: Inputs, folder: Path) -> peers.Runner:
             extra_options={"DefaultTensorType": onnx.TensorProto.FLOAT},
         )
 
-    return peers.on_onnx_runtime(language_peers.converted(folder, convert) / "model.onnx", inputs)
+    return exporters.on_onnx_runtime(converted(folder, convert) / "model.onnx", [*inputs.values()])
 
 
 def _openvino_int8(
     exporter: Any, examples: list[Inputs], transformer: bool, inputs: Inputs, folder: Path
-) -> peers.Runner:
+) -> Runner:
     """By NNCF, calibrated on the examples that torchplan is tuned on."""
 
     def convert(into: Path) -> None:
-        library = peers.import_openvino()
+        library = exporters.import_openvino()
         import nncf
 
         exporter(inputs, into / "float")
-        graph = library.Core().read_model(next((into / "float").glob("model.[xo]*")))
+        graph = library.Core().read_model(into / "float/model.xml")
         data = nncf.Dataset([[x.numpy() for x in it.values()] for it in examples])
         kind = nncf.ModelType.TRANSFORMER if transformer else None
         narrow = nncf.quantize(graph, data, model_type=kind, subset_size=len(examples))
         library.save_model(narrow, into / "model.xml", compress_to_fp16=False)
 
-    return peers.on_openvino(language_peers.converted(folder, convert) / "model.xml", inputs)
+    return exporters.on_openvino(converted(folder, convert) / "model.xml", [*inputs.values()])
 
 
-def _openvino_bfloat16(exporter: Any, inputs: Inputs, folder: Path) -> peers.Runner:
-    if "BF16" not in peers.import_openvino().Core().get_property(
+def _openvino_bfloat16(exporter: Any, inputs: Inputs, folder: Path) -> Runner:
+    if "BF16" not in exporters.import_openvino().Core().get_property(
         "CPU", "OPTIMIZATION_CAPABILITIES"
     ):
         raise RuntimeError("this processor has no bfloat16")
     exporter(inputs, folder)
-    return peers.on_openvino(next(folder.glob("model.[xo]*")), inputs, "bf16")
+    return exporters.on_openvino(folder / "model.xml", [*inputs.values()], "bf16")
 
 
 def _peers(
@@ -135,12 +144,8 @@ def _same_tokens(actual: list[Tensor], expected: list[Tensor]) -> str:
 def _encoder(name: str, inputs: Callable[[int, bool], list[Inputs]]) -> Work:
     model, examples = load(name), inputs(EXAMPLES, False)
     onnx, fused, openvino = (
-        functools.partial(it, model)
-        for it in (
-            language_peers.onnx_runtime,
-            language_peers.onnx_runtime_fused,
-            language_peers.openvino,
-        )
+        functools.partial(_exported, it, model, True)
+        for it in (exporters.onnx_runtime, exporters.onnx_runtime_fused, exporters.openvino)
     )
     rivals = _peers(onnx, openvino, examples, True, **{"onnxruntime-fused": fused})
     unseen = inputs(UNSEEN, True)
@@ -162,14 +167,9 @@ def _classifier(name: str) -> Work:
 
     model, examples = timm.create_model(name, pretrained=True).eval(), _pixels(EXAMPLES, False)
 
-    def exported(run: Any, inputs: Inputs, folder: Path) -> peers.Runner:
-        language_peers.converted(
-            folder, lambda it: peers.export_onnx(model, inputs, it / "model.onnx")
-        )
-        return run(folder / "model.onnx", inputs)
-
     runtimes = (
-        functools.partial(exported, it) for it in (peers.on_onnx_runtime, peers.on_openvino)
+        functools.partial(_exported, it, model, False)
+        for it in (exporters.onnx_runtime, exporters.openvino)
     )
     rivals, unseen = _peers(*runtimes, examples, False), _pixels(UNSEEN, True)
     return Work(model, examples, unseen, [lambda m, it: m(*it.values())], _same_top, *rivals)

@@ -11,11 +11,11 @@ import click
 import harness
 import torch
 import transformers
-from language import difference
 from language_work import MINILM, load, tokens
 from torch import Tensor, nn
 
 import torchplan
+from torchplan.accuracy import relative_error
 from torchplan.machine import Machine
 
 _TURN = 0.5  # seconds
@@ -43,7 +43,7 @@ def _serve(name: str, batch: dict[str, Tensor], expected: Tensor, start: float) 
         answer = _models[name](**batch)[0]
         calls += 1
     rate = calls / (time.monotonic() - begun)
-    assert (error := difference(answer, expected)) < harness.TOLERANCE, (
+    assert (error := relative_error(answer, expected)) < harness.TOLERANCE, (
         f"{name} is off by {error:.0e}"
     )
     return rate

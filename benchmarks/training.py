@@ -1,7 +1,6 @@
 """One training step, forward and backward: torchplan against eager PyTorch and torch.compile."""
 
 import copy
-from collections.abc import Callable
 
 import click
 import harness
@@ -10,9 +9,11 @@ from models import build
 from torch import Tensor, nn
 
 import torchplan
-from torchplan.accuracy import joint_error
+from torchplan.comparing.comparison import OURS, compare
+from torchplan.comparing.peers import PEERS
+from torchplan.comparing.task import Runner, Task
+from torchplan.example import Call
 from torchplan.machine import Machine
-from torchplan.trees import tensors_in
 
 # The batch, and the side of an image or the number of tokens.
 STEPS = {
@@ -63,24 +64,8 @@ def prepared(name: str) -> tuple[nn.Module, Tensor]:
     return model.train(trained in ("", "lora")), x.requires_grad_(trained == "input")
 
 
-def stepper(model: nn.Module, x: Tensor) -> Callable[[], list[Tensor]]:
-    x = x.detach().requires_grad_(x.requires_grad)
-
-    def step() -> list[Tensor]:
-        torch.manual_seed(0)
-        model.zero_grad()
-        x.grad = None
-        outputs = [it for it in tensors_in(model(x)) if it.requires_grad]
-        torch.autograd.backward([it.square().mean() for it in outputs])
-        return [it.detach() for it in outputs]
-
-    return step
-
-
-def in_channels_last(model: nn.Module, x: Tensor) -> tuple[nn.Module, Tensor]:
-    layout = torch.channels_last
-    twin = copy.deepcopy(model).to(memory_format=layout)
-    return twin, x.contiguous(memory_format=layout) if x.dim() == 4 else x
+def stepper(model: nn.Module, x: Tensor) -> Runner:
+    return Task(model, Call((x,)), trains=True).runner()
 
 
 @click.command(help=__doc__)
@@ -95,26 +80,18 @@ def main(models: str, compiles: bool, rounds: int) -> None:
     harness.print_header(
         ["model", "input", "torchplan", *peers, "best eager", "tuning", "difference"]
     )
+    notes: list[str] = []
     for name in models.split(","):
         model, x = prepared(name)
         tuned = copy.deepcopy(model)
         outcome = torchplan.tune(tuned, x, backward=True).outcome
-        steps = {
-            "torchplan": stepper(tuned, x),
-            "eager": stepper(model, x),
-            "channels_last": stepper(*in_channels_last(model, x)),
-        }
-        if compiles:
-            torch.compiler.reset()
-            twin, image = in_channels_last(model, x)
-            steps["compile"] = stepper(torch.compile(twin), image)
-        difference = joint_error(steps["torchplan"](), steps["eager"]())
-        seconds = harness.interleaved(steps, rounds, 0.3)
-        ours = seconds["torchplan"]
-        cells = [f"{1e3 * seconds[peer]:.0f} ({seconds[peer] / ours:.2f}x)" for peer in peers]
-        best = min(seconds["eager"], seconds["channels_last"])
-        facts = [f"{best / ours:.2f}x", f"{outcome.tuning:.0f} s", f"{difference:.0e}"]
-        harness.print_row([name, "x".join(map(str, x.shape)), f"{1e3 * ours:.0f}", *cells, *facts])
+        task = Task(model, Call((x,)), trains=True)
+        results = compare(task, tuned, {it: PEERS[it] for it in peers}, rounds)
+        cells = harness.cells(results, peers, peers[:2])
+        facts = [f"{outcome.tuning:.0f} s", f"{results[OURS].difference:.0e}"]
+        harness.print_row([name, "x".join(map(str, x.shape)), *cells, *facts])
+        notes += harness.faults(name, results)
+    print("", *notes, sep="\n")
 
 
 if __name__ == "__main__":

@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import torchplan
-from torchplan import cli, machine
+from torchplan import cli
 from torchplan.graph.program import Program
-from torchplan.native import extension
+from torchplan.native import extension, system
 from torchplan.native.conv import NativeConv
 from torchplan.native.fused import CONV, TRANSPOSED_CONV, NativeFused
 from torchplan.runtime.choosing import Choosing
@@ -58,7 +58,7 @@ def cache_folder(tmp_path_factory, monkeypatch):
     """Every test starts with an empty timing store, on a machine that seems idle."""
     folder = tmp_path_factory.getbasetemp() / f"cache-{next(_serial)}"
     monkeypatch.setenv("TORCHPLAN_CACHE", str(folder))
-    monkeypatch.setattr(machine, "seconds_waited", lambda: 0.0)
+    monkeypatch.setattr(system, "seconds_waited", lambda: 0.0)
     return folder
 
 

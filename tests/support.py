@@ -109,7 +109,7 @@ def holding(model, *examples, candidate="direct"):
 
 
 def rows(model, *examples, **options):
-    return torchplan.explain(model, *examples, **options).to_dict()["rows"]
+    return torchplan.explain(model, *examples, advice=False, **options).to_dict()["rows"]
 
 
 def ran(model, *examples, **options):

@@ -10,7 +10,7 @@ import torchplan
 # A part may import from itself and from the lines below its own.
 ORDER = """
     cli __main__ cmake
-    selftest
+    selftest comparing
     verbs
     explaining
     tuning
@@ -27,7 +27,7 @@ ORDER = """
     choice timing
     candidate machine
     native
-    accuracy rules
+    accuracy rules example
     problem grouping
     units text trees
     errors importing

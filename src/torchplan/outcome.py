@@ -5,7 +5,7 @@ from typing import Any
 import msgspec
 
 from torchplan.choice import ErrorBound
-from torchplan.text import layer_label, printable
+from torchplan.text import counted, layer_label, printable
 from torchplan.units import format_seconds, format_size
 
 
@@ -20,6 +20,19 @@ class Loser(msgspec.Struct, frozen=True):
     def __str__(self) -> str:
         times = f"{format_seconds(self.seconds)} against {format_seconds(self.stock_seconds)}"
         return f"{printable(self.candidate)} in {layer_label(self.layer)}, {times}"
+
+
+class ThreadTrial(msgspec.Struct, frozen=True):
+    """The seconds for one pass over the examples, while so many workers call the model."""
+
+    threads: int  # of each worker
+    workers: int
+    seconds: float
+
+    def __str__(self) -> str:
+        each = f" in each of {self.workers} workers" * (self.workers > 1)
+        rate = f"{self.workers / self.seconds:.1f} passes a second"
+        return f"{counted(self.threads, 'thread')}{each}: {format_seconds(self.seconds)}, {rate}"
 
 
 class Outcome(msgspec.Struct, frozen=True, kw_only=True):
@@ -44,6 +57,7 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
     best_loser: Loser | None = None  # if stock was kept: the rival that did best against it
     bound: ErrorBound | None = None  # under max_error: what was asked, and what was found
     narrowed: dict[str, int] = {}  # how many layers run in each narrow precision
+    threads: tuple[ThreadTrial, ...] = ()  # if their number was searched for. The best is first
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.json.decode(msgspec.json.encode(self))
@@ -67,4 +81,11 @@ class Outcome(msgspec.Struct, frozen=True, kw_only=True):
         parts += [f"first call {format_seconds(self.first_call)}"] if self.first_call else []
         counts = ", ".join(f"{count} in {name}" for name, count in self.narrowed.items())
         narrowing = f"\n{self.bound}" + f". Layers: {counts}" * bool(counts) + "."
-        return ", ".join(parts) + narrowing * bool(self.bound)
+        return "".join(self._search()) + ", ".join(parts) + narrowing * bool(self.bound)
+
+    def _search(self) -> list[str]:
+        if not self.threads:
+            return []
+        best, *others = self.threads
+        use = f"The plan is for the first: call torch.set_num_threads({best.threads}).\n"
+        return [*(f"{it}.\n" for it in (best, *others)), use]

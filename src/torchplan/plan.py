@@ -9,8 +9,11 @@ from torchplan.errors import UsageError
 from torchplan.grouping import Names, Traits, counted, grouped, spanned
 from torchplan.outcome import Outcome
 from torchplan.placement.shares import Split
+from torchplan.planning.evidence import Times
+from torchplan.problem import Problem
 from torchplan.store import plan_file
 from torchplan.text import columns, layer_label
+from torchplan.units import format_seconds
 
 
 class Plan:
@@ -26,6 +29,11 @@ class Plan:
     ) -> None:
         self._data = data
         self.outcome, self.split = outcome, split
+
+    @property
+    def threads(self) -> int:
+        """The number of torch's threads that it was made for."""
+        return self._data.machine.threads
 
     def device_of(self, layer: str) -> str | None:
         """The device of the layer with this name, or None if the plan has no placement."""
@@ -49,48 +57,58 @@ class Plan:
         return f"<Plan for {data.model}: {count} choices in {len(data.layers)} layers>"
 
     def __str__(self) -> str:
-        data = self._data
-        rows = [("layer", "problem", "candidate"), *_rows(data)]
-        overall = f", {data.settings.rules}" if str(data.settings.rules) else ""
-        lines = [
-            f"Plan for {layer_label(data.model)}: on_miss={data.settings.on_miss}{overall}",
-            layer_label(str(data.machine)),
-            *(columns(rows) if len(rows) > 1 else ["Nothing is chosen, pinned or required yet."]),
-        ]
-        if any(choice.hold for layer in data.layers.values() for choice in layer.choices.values()):
-            lines.append("~ The result stays channels_last for the layers that follow.")
-        if data.settings.bound and not self.outcome:
-            lines.append(f"{data.settings.bound}.")
-        if data.placement:
-            lines.append(str(data.placement))
-        return "\n".join(lines + [str(each) for each in (self.outcome, self.split) if each])
+        text = describe(self._data, with_bound=not self.outcome)
+        return "\n".join([text, *(str(it) for it in (self.outcome, self.split) if it)])
 
 
-def _entries(data: PlanData) -> Iterator[tuple[Traits, str]]:
+def describe(data: PlanData, times: Times | None = None, with_bound: bool = True) -> str:
+    rows = [("layer", "problem", "candidate", "time", "stock"), *_rows(data, times or {})]
+    overall = f", {data.settings.rules}" if str(data.settings.rules) else ""
+    choices = [it for layer in data.layers.values() for it in layer.choices.values()]
+    table = columns(rows if times else [row[:3] for row in rows])
+    lines = [
+        f"Plan for {layer_label(data.model)}: on_miss={data.settings.on_miss}{overall}",
+        layer_label(str(data.machine)),
+        *(table if len(rows) > 1 else ["Nothing is chosen, pinned or required yet."]),
+    ]
+    if times:
+        lines.append("Times are for one call of each layer and size in the row, added up.")
+    elif times is not None and choices:
+        lines.append("The timing store here has no times for this plan.")
+    if any(choice.hold for choice in choices):
+        lines.append("~ The result stays channels_last for the layers that follow.")
+    if data.settings.bound and with_bound:
+        lines.append(f"{data.settings.bound}.")
+    return "\n".join(lines + [str(data.placement)] * bool(data.placement))
+
+
+def _entries(data: PlanData) -> Iterator[tuple[Traits, str, Problem | None]]:
     """Each pin, rule and choice, with its candidate."""
     for name, layer in data.layers.items():
         for pin in layer.pins:  # their order counts, so layers share all their lines or none
             what = f"pin {pin.op or ''} {pin.direction or ''}"
-            yield Traits(name, (pin, layer.pins), what), pin.candidate
+            yield Traits(name, (pin, layer.pins), what), pin.candidate, None
         for op, rules in layer.rules.items():
             what = f"require {'' if op == EVERY_OP else op} {rules}"
-            yield Traits(name, what, what), ""
+            yield Traits(name, what, what), "", None
         for problem, choice in layer.choices.items():
             words = [
                 choice.narrow or choice.candidate,
                 *(f"+{each}" for each in choice.fuse),
                 "~" * choice.hold,
             ]
-            yield Traits(name, (problem.sizeless(), *words), str(problem)), " ".join(words)
+            yield Traits(name, (problem.sizeless(), *words), str(problem)), " ".join(words), problem
 
 
-def _rows(data: PlanData) -> Iterator[tuple[str, str, str]]:
+def _rows(data: PlanData, times: Times) -> Iterator[tuple[str, ...]]:
     """Equal layers share one, and so do the sizes for which a layer has the same choice."""
     names = Names(data.layers)
     for group in grouped(_entries(data), lambda entry: entry[0]):
-        layers, sizes = [it.layer for it, _ in group], [it.sizes for it, _ in group]
+        layers, sizes = [it.layer for it, *_ in group], [it.sizes for it, *_ in group]
         what = ", ".join(filter(None, [spanned(sizes).rstrip(), counted(layers, sizes)]))
-        yield names.label(layers), what, group[0][1]
+        known = [times.get((it.layer, problem), (None, None)) for it, _, problem in group]
+        totals = (format_seconds(sum(it)) if all(it) else "" for it in zip(*known, strict=True))
+        yield names.label(layers), what, group[0][1], *totals
 
 
 def data_of(plan: Plan) -> PlanData:

@@ -1,6 +1,6 @@
 """Plain-text tables, safe to print whatever the names in them hold."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 
 def printable(text: str) -> str:
@@ -14,12 +14,15 @@ def layer_label(name: str) -> str:
     return printable(name) or "(model)"
 
 
-def shorten(text: str, width: int) -> str:
-    """Keeps the end, which says more about a layer than the start does."""
-    if len(text) <= width:
-        return text
-    head = max(width // 4, 1)
-    return f"{text[:head]}..{text[head + 2 - width :]}"
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def some(names: Iterable[str]) -> str:
+    """The first three that differ, and how many more there are."""
+    distinct = [*dict.fromkeys(names)]
+    more = f" and {len(distinct) - 3} more" if len(distinct) > 3 else ""
+    return ", ".join(map(layer_label, distinct[:3])) + more
 
 
 def columns(rows: Sequence[Sequence[str]]) -> list[str]:

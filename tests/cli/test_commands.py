@@ -208,3 +208,21 @@ def test_cache_shows_exports_clears_and_merges(run):
         status, _, err = run(f"cache merge {bad}")
         assert status == 1 and cause in err and count() == stored
     assert "remembered" in run(TUNE)[1]
+
+
+def test_show_has_the_times_that_the_store_has(run):
+    run(f"{TUNE} -o a.json")
+    table = run("show a.json")[1]
+    assert re.search(
+        r"^0 .* conv2d .* [\d.]+ [um]s +[\d.]+ [um]s$", table.replace("0  ", "0 x "), re.M
+    )
+    run("cache clear")
+    assert "has no times for this plan" in run("show a.json")[1]
+
+
+def test_threads_may_be_a_goal(run):
+    before = torch.get_num_threads()
+    status, out, _ = run(f"{TUNE} --threads Latency --json")
+    torch.set_num_threads(before)
+    assert status == 0 and before in {it["threads"] for it in json.loads(out)["outcome"]["threads"]}
+    assert run(f"{TUNE} --threads fast")[0] == 2

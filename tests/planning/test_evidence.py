@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from torchplan import machine
+from torchplan.native import system
 from torchplan.planning import evidence
 
 
@@ -24,7 +25,7 @@ def test_a_tuple_of_constants_is_part_of_a_kernels_code():
 def test_a_container_has_its_limit_less_what_it_has_taken(monkeypatch, tmp_path):
     (tmp_path / "memory.max").write_text("5000\n")
     (tmp_path / "memory.stat").write_text("anon 3000\nfile 1500\n")
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
     assert machine.free_bytes("cpu") == 2000
     (tmp_path / "memory.max").write_text("max\n")
     assert machine.free_bytes("cpu") > 5000
@@ -46,6 +47,6 @@ def test_a_limit_on_the_processs_group_or_above_it(
         (folder / limit).write_text(f"{size}\n")
         (folder / "memory.stat").write_text(f"cache 1500\n{taken} 3000\n")
     (tmp_path / "own").write_text(f"5:cpu,cpuacct:/other\n{line}/job/step\n")
-    monkeypatch.setattr(machine, "_CGROUP", tmp_path)
-    monkeypatch.setattr(machine, "_OWN_CGROUPS", tmp_path / "own")
+    monkeypatch.setattr(system, "_CGROUP", tmp_path)
+    monkeypatch.setattr(system, "_OWN_CGROUPS", tmp_path / "own")
     assert machine.free_bytes("cpu") == 2000

@@ -4,7 +4,6 @@ import copy
 import json
 import pickle
 import warnings
-from unittest import mock
 
 import numpy
 import pytest
@@ -390,9 +389,9 @@ def test_explain_says_what_a_budget_would_gain():
     findings = torchplan.explain(model, x).to_dict()
     (row,) = findings["rows"]
     gains = [1 / (1 - row["share"] * (1 - it / 0.2)) for it in (0.06, 0.03)]
-    assert findings["prospects"] == [[0.01, pytest.approx(gains[0], abs=0.01)], [0.1, mock.ANY]]
-    assert findings["prospects"][1][1] == pytest.approx(gains[1], abs=0.01)
-    assert "at max_error=0.01" in " ".join(str(torchplan.explain(model, x)).split())
+    advice = [it for it in findings["advice"] if "max_error" in it["line"]]
+    assert [it["flag"] for it in advice] == ["--max-error 0.01", "--max-error 0.1"]
+    assert [it["gain"] for it in advice] == pytest.approx(gains, abs=0.01)
 
 
 @pytest.mark.parametrize("source", ["inputs.pt", "inputs.npy", "net.py:examples"])

@@ -13,8 +13,8 @@ from support import conv, image
 from torch import nn
 
 import torchplan
-from torchplan import machine
 from torchplan.errors import StoreWarning
+from torchplan.native import system
 from torchplan.planning import bench
 from torchplan.store import timing_store
 from torchplan.store.timing_store import Key, TimingStore, default_path
@@ -80,7 +80,7 @@ def test_a_flag_that_changes_the_answer_is_part_of_the_key():
 
 def test_timings_on_denormal_data_or_a_busy_machine_are_not_stored(monkeypatch):
     assert "denormal" in str(tuned(x=image() * 1e-40).outcome.timed) and not stored()
-    monkeypatch.setattr(machine, "seconds_waited", lambda: 10 * bench.clock())
+    monkeypatch.setattr(system, "seconds_waited", lambda: 10 * bench.clock())
     assert tuned().outcome.timed and not stored()
 
 

@@ -21,7 +21,7 @@ def test_the_others_still_work_and_the_report_says_why(family, tmp_path):
     torchplan.pin(model, "*", "auto").save(tmp_path / "plan.json")
     removal, reason = WITHOUT[family]
     code = f"""
-import copy, sys, pytest, torch
+import copy, sys, warnings, pytest, torch
 {removal}
 import torchplan
 from support import assert_close, gradients, image, rows, small_cnn
@@ -34,7 +34,10 @@ with pytest.warns(torchplan.FallbackWarning, match={reason!r}):
 with pytest.raises(torchplan.RuleError, match={reason!r}):
     torchplan.pin(model, "0", {family!r})
 torchplan.pin(model, "0", "aten")
-torchplan.tune(model, x)
+with warnings.catch_warnings(record=True) as said:
+    warnings.simplefilter("always")
+    torchplan.tune(model, x), torchplan.tune(model, x)
+assert sum("Only PyTorch's own" in str(it.message) for it in said) == {int(family == "winograd")}
 with torch.no_grad():
     assert_close(model(x), stock(x))
 assert_close(gradients(model, x), gradients(stock, x))

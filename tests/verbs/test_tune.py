@@ -275,3 +275,13 @@ def test_the_rules_of_a_part_that_was_tuned_by_itself_are_kept_and_saved():
     torchplan.apply(other, plan)
     shown = re.findall(r"(\S+) +require .*max_workspace=3.0 MiB", str(torchplan.plan_of(other)))
     assert any(fnmatch.fnmatch("3.conv1", glob) for glob in shown)
+
+
+@pytest.mark.parametrize("text", ["a sentence", ["a sentence"], (["a sentence"],)])
+def test_raw_text_is_answered_with_the_callable_form(text):
+    model = nn.Linear(4, 4).eval()
+    with pytest.raises(torchplan.Error, match=r"lambda m: m\(\*\*tokenizer"):
+        torchplan.tune(model, text)
+    model.encode = print
+    with pytest.raises(torchplan.Error, match=r"lambda m: m.encode\(texts\)"):
+        torchplan.tune(model, text)

@@ -7,12 +7,13 @@ from typing import Any
 import click
 
 import torchplan
-from torchplan.cli import backends, cache, explain, export, plans, run, selftest, tune
+from torchplan.cli import backends, cache, compare, explain, export, plans, run, selftest, tune
 from torchplan.text import printable
 
 _COMMANDS = (
     tune.tune,
     explain.explain,
+    compare.compare,
     run.run,
     plans.show,
     plans.diff,
@@ -49,6 +50,7 @@ def main() -> None:
             show_others(message, category, *where, **more)
 
     warnings.showwarning = show_warning
+    warnings.filterwarnings("ignore", "Failed to initialize NumPy")  # torch's. We need none
     try:
         commands(prog_name="torchplan")
     except torchplan.Error as error:

@@ -10,7 +10,8 @@ from torchplan.cli import options
 
 
 @click.command(epilog=options.MODEL_HELP)
-@options.model_options
+@options.example_options
+@options.report_options
 @click.option("--plan", metavar="FILE", help="Apply this plan first.")
 @click.option("--layer", metavar="NAME", help="Give this layer's whole story. Globs work.")
 @click.option("--kernels", is_flag=True, help="List the kernels that ran under each layer.")
@@ -27,6 +28,7 @@ from torchplan.cli import options
 def explain(
     model_name: str,
     inputs: tuple[str, ...],
+    dtype: str | None,
     sources: tuple[str, ...],
     train: bool,
     threads: int | None,
@@ -46,15 +48,16 @@ def explain(
             raise torchplan.UsageError(f"{option} needs a run, and --gpu-profile makes none.")
         from torchplan.cli.preview import preview_text
 
-        asked = (model_name, inputs, train, autocast, plan, layer)
+        asked = (model_name, inputs, dtype, train, autocast, plan, layer)
         click.echo(preview_text(gpu_profile, *asked, all_rows=all_rows, as_json=as_json))
         return
     if autocast:
         raise torchplan.UsageError("--autocast goes with --gpu-profile.")
-    model, examples = options.load_all(model_name, inputs, sources, train, threads)
+    model, examples = options.load(model_name, inputs, dtype, train, threads, sources)
     if plan:
         torchplan.apply(model, plan)
-    report = torchplan.explain(model, *examples, kernels=kernels)
+    with options.output_to_stderr():
+        report = torchplan.explain(model, *examples, kernels=kernels, advice=layer is None)
     if layer is not None:
         report = report.layer(layer)
     if html:

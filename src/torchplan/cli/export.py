@@ -14,14 +14,7 @@ from torchplan.errors import UsageError
 
 @click.command(epilog=options.MODEL_HELP)
 @click.argument("model_name", metavar="MODEL")
-@click.option(
-    "--input",
-    "-i",
-    "inputs",
-    multiple=True,
-    metavar="[NAME=]SHAPE[:DTYPE]",
-    help="One argument of the model, such as 1x3x224x224. Repeat it for several.",
-)
+@options.input_options
 @click.option("--plan", metavar="FILE", help="The plan to export. Without one, tune first.")
 @click.option(
     "--output",
@@ -38,11 +31,12 @@ from torchplan.errors import UsageError
     flag_value="all",
     help="Let sizes differ: along all axes that the model allows, or along some, such as 0,2,3.",
 )
-@click.option("--threads", type=click.IntRange(1, 1024), help="By default, torch's own number.")
+@options.threads_option
 @options.json_option
 def export(
     model_name: str,
     inputs: tuple[str, ...],
+    dtype: str | None,
     plan: str | None,
     output: Path,
     dynamic: str | None,
@@ -57,15 +51,12 @@ def export(
     if dynamic not in (None, "all") and not re.fullmatch(r" *-?\d+( *, *-?\d+)* *", dynamic):
         raise UsageError(f"--dynamic takes axes such as 0,2,3, got {dynamic!r}.")
     axes = dynamic == "all" or (bool(dynamic) and [*map(int, str(dynamic).split(","))])
-    model, example = options.load(model_name, inputs, False, threads)
+    model, (example,) = options.load(model_name, inputs, dtype, False, threads)
     from torchplan.compiling import packaging
 
     packaging.check_tools()  # before the tuning that would be lost
-    if plan:
-        torchplan.apply(model, plan)
-    else:
-        torchplan.tune(model, example)
-    with warnings.catch_warnings():
+    with options.output_to_stderr(), warnings.catch_warnings():
+        torchplan.apply(model, plan) if plan else torchplan.tune(model, example)
         warnings.filterwarnings("ignore", "Wrote ", torchplan.FallbackWarning)  # printed below
         package = torchplan.export(model, example, output, dynamic=axes)
     click.echo(json.dumps(package.to_dict(), indent=2) if as_json else str(package))

@@ -5,8 +5,10 @@ import re
 from typing import NamedTuple
 
 from torchplan.errors import UsageError, suggest
+from torchplan.units import format_shape
 
-DTYPES = ("float32", "float64", "float16", "bfloat16", "int64", "int32", "bool")
+FLOATS = ("float32", "float64", "float16", "bfloat16")
+DTYPES = (*FLOATS, "int64", "int32", "bool")
 MOST_ELEMENTS = 2**33
 _MOST_CHARACTERS = 200
 
@@ -19,6 +21,13 @@ class Input(NamedTuple):
     name: str | None  # of a keyword argument
     shape: tuple[int, ...]
     dtype: str | None
+
+    def __str__(self) -> str:
+        return (
+            f"{self.name}=" * bool(self.name)
+            + format_shape(self.shape)
+            + f":{self.dtype}" * bool(self.dtype)
+        )
 
 
 def parse_input(text: str) -> Input:

@@ -13,9 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchplan.cli import hugging_face
 from torchplan.cli.inputs import Input
 from torchplan.cli.unet import UNet
 from torchplan.errors import Error, UsageError, suggest, summarize
+from torchplan.example import Call
 
 _FORMS = (
     "A model is example:unet, torchvision:NAME, timm:NAME, hf:REPOSITORY, package.module:factory "
@@ -65,13 +67,6 @@ def _timm(name: str) -> Loaded:
     return model, _image(*model.pretrained_cfg.get("input_size", (3, 224, 224)))
 
 
-def _hugging_face(name: str) -> Loaded:
-    transformers = _library("transformers")
-    config = transformers.AutoConfig.from_pretrained(name)
-    named = (getattr(transformers, each, None) for each in config.architectures or ())
-    return next(filter(None, named), transformers.AutoModel).from_pretrained(name), []
-
-
 def made_by(source: str, name: str) -> Any:
     """What a function in a module or a file gives, or else what has that name."""
     if source.lower().endswith(".py"):
@@ -86,7 +81,9 @@ def made_by(source: str, name: str) -> Any:
         sys.path.insert(0, str(Path.cwd()))
         top = source.partition(".")[0]
         if not (top.isidentifier() and importlib.util.find_spec(top)):
-            raise UsageError(f"There is no module {source!r}.{suggest(source, _SOURCES)} {_FORMS}")
+            raise UsageError(
+                f"There is no module {source!r}.{suggest(source, [*_SOURCES, 'hf'])} {_FORMS}"
+            )
         module = importlib.import_module(source)
     found: Any = module
     for part in name.split("."):
@@ -100,17 +97,18 @@ _SOURCES: dict[str, Callable[[str], Loaded]] = {
     "example": _example,
     "torchvision": _torchvision,
     "timm": _timm,
-    "hf": _hugging_face,
 }
 
 
-def load_model(text: str) -> tuple[nn.Module, list[Input]]:
+def load_model(text: str, dtype: torch.dtype | None = None) -> tuple[nn.Module, list[Input]]:
     source, _, name = (part.strip() for part in text.rpartition(":"))
     if not (source and name):
         raise UsageError(f"{text!r} does not name a model. {_FORMS}")
     torch.manual_seed(0)
     try:
         with contextlib.redirect_stdout(sys.stderr):  # stdout may be JSON
+            if source.lower() == "hf":
+                return hugging_face.load(_library("transformers"), name, dtype)
             loader = _SOURCES.get(source.lower())
             model, inputs = loader(name) if loader else (made_by(source, name), [])
     except Error:
@@ -119,11 +117,11 @@ def load_model(text: str) -> tuple[nn.Module, list[Input]]:
         raise UsageError(f"Cannot load the model {text!r}. {summarize(error)}") from error
     if not isinstance(model, nn.Module):
         raise UsageError(f"{text!r} gives a {type(model).__name__}, not a torch.nn.Module.")
-    return model, inputs
+    return model.to(dtype) if dtype else model, inputs
 
 
-def make_example(model: nn.Module, inputs: Sequence[Input]) -> Callable[[nn.Module], Any]:
-    """A call on random tensors. transformers models say what their first argument is called."""
+def make_example(model: nn.Module, inputs: Sequence[Input]) -> Call:
+    """On random tensors. transformers models say what their first argument is called."""
     if not inputs:
         raise UsageError("Give the shape of the model's input, such as --input 1x3x224x224.")
     weight = next((p for p in model.parameters() if p.is_floating_point()), torch.empty(0))
@@ -151,9 +149,4 @@ def make_example(model: nn.Module, inputs: Sequence[Input]) -> Callable[[nn.Modu
         parameters = inspect.signature(model.forward).parameters
         if "decoder_input_ids" in parameters and len(args) < 2:
             kwargs["decoder_input_ids"] = tensor("decoder_input_ids", (inputs[0].shape[0], 1), None)
-
-    def example(module: nn.Module) -> Any:
-        with contextlib.redirect_stdout(sys.stderr):
-            return module(*args, **kwargs)
-
-    return example
+    return Call((*args,), kwargs)

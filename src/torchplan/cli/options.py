@@ -1,13 +1,15 @@
 """What the subcommands that run a model share."""
 
+import contextlib
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
-from torchplan.cli.inputs import parse_input
+from torchplan.cli.inputs import FLOATS, parse_input
 from torchplan.errors import UsageError
 from torchplan.units import parse_size
 
@@ -44,6 +46,18 @@ def output_option(purpose: str, default: str | None = None) -> Callable[[Any], A
     return click.option("--output", "-o", type=kind, callback=_writable, help=purpose, **shown)  # type: ignore[arg-type]
 
 
+def _count_or_goal(context: click.Context, option: click.Parameter, text: str | None) -> Any:
+    goal = text and text.strip().lower()
+    return goal if goal in (None, "latency", "throughput") else _COUNT(text, option, context)
+
+
+_COUNT = click.IntRange(1, 1024)
+threads_option = click.option("--threads", type=_COUNT, help="By default, torch's own number.")
+train_option = click.option(
+    "--train", is_flag=True, help="Use training mode, with the backward pass."
+)
+
+# These and those below are keywords of `load`.
 input_options: Callable[[Any], Any] = _all_of(
     click.option(
         "--input",
@@ -53,20 +67,41 @@ input_options: Callable[[Any], Any] = _all_of(
         metavar="[NAME=]SHAPE[:DTYPE]",
         help="One argument of the model, such as 1x3x224x224. Repeat it for several.",
     ),
-    click.option("--train", is_flag=True, help="Use training mode, with the backward pass."),
-    click.option("--threads", type=click.IntRange(1, 1024), help="By default, torch's own number."),
+    click.option(
+        "--dtype",
+        type=click.Choice(FLOATS, case_sensitive=False),
+        help="Cast the model and its inputs. By default, they are as the model loads.",
+    ),
 )
 
-model_options: Callable[[Any], Any] = _all_of(
-    click.argument("model_name", metavar="MODEL"),
-    input_options,
+
+def _example_options(threads: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return _all_of(
+        click.argument("model_name", metavar="MODEL"),
+        input_options,
+        click.option(
+            "--examples",
+            "sources",
+            multiple=True,
+            metavar="FILE",
+            help="Real inputs, in place of --input: a .pt, .npy or .npz file, or file.py:factory.",
+        ),
+        train_option,
+        threads,
+    )
+
+
+example_options = _example_options(threads_option)
+searching_example_options = _example_options(
     click.option(
-        "--examples",
-        "sources",
-        multiple=True,
-        metavar="FILE",
-        help="Real inputs, in place of --input: a .pt, .npy or .npz file, or file.py:factory.",
-    ),
+        "--threads",
+        metavar="N|latency|throughput",
+        callback=_count_or_goal,
+        help="A number, or what to search for the best by.",
+    )
+)
+
+report_options: Callable[[Any], Any] = _all_of(
     click.option("--all", "all_rows", is_flag=True, help="Show the cheapest rows too."),
     json_option,
     click.option(
@@ -115,30 +150,33 @@ def use_threads(threads: int | None) -> None:
 def load(
     model_name: str,
     inputs: Sequence[str],
+    dtype: str | None,
     train: bool,
     threads: int | None,
+    sources: Sequence[str] = (),
     needs_example: bool = True,
-) -> tuple["nn.Module", Any]:
-    """The model and its example."""
-    parsed = [parse_input(text) for text in inputs]  # before anything slow
-
-    from torchplan.cli.models import load_model, make_example
-
-    use_threads(threads)
-    model, usual_inputs = load_model(model_name)
-    return model.train(train), make_example(
-        model, parsed or usual_inputs
-    ) if needs_example else None
-
-
-def load_all(
-    model_name: str, inputs: Sequence[str], sources: Sequence[str], train: bool, threads: int | None
 ) -> tuple["nn.Module", list[Any]]:
     """The model, with the examples in `sources` or else a random one."""
     if inputs and sources:
         raise UsageError("Give --examples for real inputs or --input for random ones, not both.")
-    model, example = load(model_name, inputs, train, threads, needs_example=not sources)
+    parsed = [parse_input(text) for text in inputs]  # before anything slow
+
+    import torch
 
     from torchplan.cli.examples import load_examples
+    from torchplan.cli.models import load_model, make_example
 
-    return model, [it for text in sources for it in load_examples(text, model)] or [example]
+    use_threads(threads)
+    model, usual = load_model(model_name, getattr(torch, dtype) if dtype else None)
+    model.train(train)
+    if sources or not needs_example:
+        return model, [it for text in sources for it in load_examples(text, model)]
+    if usual and not parsed:
+        flags = " ".join(f"--input {it}" for it in usual)
+        click.echo(f"Using a random input, as with {flags}", err=True)
+    return model, [make_example(model, parsed or usual)]
+
+
+def output_to_stderr() -> contextlib.AbstractContextManager[Any]:
+    """For whatever the model prints, since stdout may be JSON."""
+    return contextlib.redirect_stdout(sys.stderr)

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -14,12 +15,13 @@ from torchplan.text import printable
 @click.argument("file", metavar="PLAN")
 @options.json_option
 def show(file: str, as_json: bool) -> None:
-    """Print a plan file."""
-    from torchplan.plan import data_of
+    """Print a plan file, with the times that the timing store has for it."""
+    from torchplan.plan import data_of, describe
+    from torchplan.planning.evidence import times_of
     from torchplan.store import plan_file
 
-    plan = torchplan.Plan.load(file)
-    click.echo(plan_file.dumps(data_of(plan)).rstrip() if as_json else str(plan))
+    data = data_of(torchplan.Plan.load(file))
+    click.echo(plan_file.dumps(data).rstrip() if as_json else describe(data, times_of(data)))
 
 
 @click.command()
@@ -44,10 +46,13 @@ def diff(files: tuple[str, str], exit_code: bool, as_json: bool) -> None:
 @click.argument("names", nargs=-1, required=True, metavar="PLAN [MODEL]")
 @click.option("--model", "model_name", metavar="MODEL", hidden=True)
 @options.input_options
+@options.train_option
+@options.threads_option
 def check(
     names: tuple[str, ...],
     model_name: str | None,
     inputs: tuple[str, ...],
+    dtype: str | None,
     train: bool,
     threads: int | None,
 ) -> None:
@@ -66,12 +71,11 @@ def check(
 
     plan = torchplan.Plan.load(file)
     options.use_threads(threads)
-    model, example = None, None
+    model, examples = None, list[Any]()
     if model_name is not None:
-        model, example = options.load(
-            model_name, inputs, train, threads, needs_example=bool(inputs)
-        )
-    found = misfits(plan, model, example)
+        model, examples = options.load(model_name, inputs, dtype, train, threads, (), bool(inputs))
+    with options.output_to_stderr():
+        found = misfits(plan, model, next(iter(examples), None))
     here = "this machine and torch" + " and the model" * (model is not None)
     click.echo("\n".join(map(printable, found)) or f"The plan fits {here}.")
     raise SystemExit(int(bool(found)))

@@ -2,8 +2,10 @@
 
 import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
+import torch
 from torch import nn
 
 import torchplan
@@ -17,18 +19,20 @@ from torchplan.native.cudnn import gpu, profiles
 
 
 def _survey(
-    model_name: str, inputs: Sequence[Input], train: bool, autocast: str | None
+    model_name: str, inputs: Sequence[Input], dtype: Any, train: bool, autocast: str | None
 ) -> tuple[nn.Module, list[Site]]:
     """On the meta device any size is free. A model that reads its tensors' values needs the CPU."""
 
     def sites(model: nn.Module, usual_inputs: Sequence[Input]) -> list[Site]:
-        return sites_of(model.train(train), make_example(model, inputs or usual_inputs), autocast)
+        return sites_of(
+            model.train(train), make_example(model, inputs or usual_inputs).on, autocast
+        )
 
-    model, usual_inputs = load_model(model_name)
+    model, usual_inputs = load_model(model_name, dtype)
     if next(model.parameters(), None) is not None:  # or else its inputs would be made on the CPU
         with contextlib.suppress(Exception):
             return model, sites(model.to("meta"), usual_inputs)
-        model, _ = load_model(model_name)
+        model, _ = load_model(model_name, dtype)
     try:
         return model, sites(model, usual_inputs)
     except torchplan.Error:
@@ -41,6 +45,7 @@ def preview_text(
     profile: str,
     model_name: str,
     inputs: Sequence[str],
+    dtype: str | None,
     train: bool,
     autocast: str | None,
     plan: str | None,
@@ -50,7 +55,7 @@ def preview_text(
     as_json: bool,
 ) -> str:
     parsed, card = [parse_input(text) for text in inputs], profiles.load(profile)
-    model, sites = _survey(model_name, parsed, train, autocast)
+    model, sites = _survey(model_name, parsed, dtype and getattr(torch, dtype), train, autocast)
     if layer is not None:
         sites = preview.narrowed(sites, layer)
     with gpu.pretending(card):

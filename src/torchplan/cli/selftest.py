@@ -3,6 +3,7 @@
 import importlib
 import json
 import sys
+import textwrap
 import time
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ import click
 
 from torchplan.cli import options
 from torchplan.errors import UsageError, suggest, summarize
-from torchplan.text import printable, shorten
+from torchplan.text import printable
 
 _MOST_FAULTS = 20
 
@@ -76,7 +77,7 @@ def selftest(
     for each in runner.run([runner.Job(d, it) for d in devices for it in subjects], modules):
         results += each
         status, counts = verdict(each)
-        why = shorten(each[0].detail, 60) * (status == "skipped")
+        why = textwrap.shorten(each[0].detail, 60) * (status == "skipped")
         numbers = (counts[it] or "" for it in ("passed", "failed", "skipped"))
         click.echo(_line(each[0].device, each[0].subject, status, *numbers, why), err=as_json)
 

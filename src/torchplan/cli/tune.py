@@ -10,11 +10,11 @@ import click
 
 import torchplan
 from torchplan.cli import options
-from torchplan.text import layer_label, printable, shorten
+from torchplan.text import counted, layer_label, printable
 
 
 @contextlib.contextmanager
-def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
+def progress_bar() -> Iterator[Callable[[int, int, str], None]]:
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
@@ -25,8 +25,9 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
     task = bar.add_task("")
 
     def show(done: int, total: int, next_up: str) -> None:
-        label = shorten(layer_label(next_up), 24)
-        bar.update(task, completed=done, total=total, description=label, refresh=True)
+        bar.update(
+            task, completed=done, total=total, description=layer_label(next_up), refresh=True
+        )
 
     with bar:
         try:
@@ -38,14 +39,16 @@ def _progress_bar() -> Iterator[Callable[[int, int, str], None]]:
 
 
 @click.command(epilog=options.MODEL_HELP)
-@options.model_options
+@options.searching_example_options
+@options.report_options
 @options.tuning_options
 def tune(
     model_name: str,
     inputs: tuple[str, ...],
+    dtype: str | None,
     sources: tuple[str, ...],
     train: bool,
-    threads: int | None,
+    threads: int | str | None,
     all_rows: bool,
     as_json: bool,
     html: Path | None,
@@ -53,17 +56,29 @@ def tune(
     **tuning: Any,
 ) -> None:
     """Find the fastest candidate for every layer, and save the plan."""
-    model, examples = options.load_all(model_name, inputs, sources, train, threads)
-    with _progress_bar() as progress:
-        plan = torchplan.tune(model, *examples, progress=progress, **tuning)
-    if output:
-        plan.save(output)
-    report = torchplan.explain(model, examples[0])
+    count, goal = (None, threads) if isinstance(threads, str) else (threads, None)
+    tuning["threads"] = goal
+    model, examples = options.load(model_name, inputs, dtype, train, count, sources)
+    with options.output_to_stderr():
+        with progress_bar() as progress:
+            plan = torchplan.tune(model, *examples, progress=progress, **tuning)
+        if output:
+            plan.save(output)
+        options.use_threads(plan.threads if goal else None)
+        report = torchplan.explain(model, examples[0])
     if html:
         report.save_html(html)
     assert plan.outcome
     if as_json:
         click.echo(json.dumps(report.to_dict() | {"outcome": plan.outcome.to_dict()}, indent=2))
     else:
-        timed = (f"Timed {count}: {printable(why)}.\n" for why, count in plan.outcome.timed.items())
-        click.echo(f"{report.table(all_rows)}\n\n{''.join(timed)}{plan.outcome}")
+        timed = "".join(f"{_sentence(*it)}\n" for it in plan.outcome.timed.items())
+        click.echo(f"{report.table(all_rows)}\n\n{timed}{plan.outcome}")
+
+
+def _sentence(why: str, count: int) -> str:
+    """On the problems that the timing store lacked."""
+    were = "it was" if count == 1 else "they were"
+    reason = f"{were} {why}" if why.startswith(("never", "timed")) else why
+    reason += " on this machine before" * why.startswith("never")
+    return f"Timed {counted(count, 'kind')} of call, because {printable(reason)}."

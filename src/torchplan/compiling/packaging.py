@@ -10,7 +10,7 @@ from typing import Any
 
 from torchplan.compiling import seal
 from torchplan.errors import Error, summarize
-from torchplan.native import private_compiler
+from torchplan.native import private_compiler, system
 
 # The features that a compiler may use when it builds for the machine that it runs on.
 _NATIVE_FEATURES = re.compile(r"avx|amx|fma|f16c|bmi|s?sse|movbe|gfni|sve|asimd|atomics|i8mm|bf16")
@@ -41,7 +41,7 @@ def build(program: Any, path: Path, metadata: dict[str, str]) -> None:
     except Exception as error:
         raise Error(f"AOTInductor cannot build the model. {summarize(error)}") from error
     flags = private_compiler.vector_flags() if "cpp.march" in options else None
-    here = seal.processor_features()
+    here = system.cpu_features()
     if flags is None:
         seal.add(path, list(filter(_NATIVE_FEATURES.match, here)))
     else:

@@ -3,7 +3,6 @@
 It is the zip file's comment, so torch's loader passes over it. cpp/src/package.cpp reads it too.
 """
 
-import contextlib
 import json
 import os
 import platform
@@ -13,20 +12,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from torchplan.errors import PlanError
+from torchplan.native import system
 
 _MARK = b"torchplan-seal "
 _FORMAT = 2  # of the package. Release 0.1 wrote none
 _LONGEST = 4096
 _BLOCK = 1 << 20
-
-
-def processor_features() -> set[str]:
-    """Without underscores, which compilers leave out. Empty where the system does not say."""
-    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as info:
-        for line in info:
-            if line.startswith(("flags", "Features")):
-                return set(line.partition(":")[2].replace("_", "").split())
-    return set()
 
 
 def _checksum(file: IO[bytes], size: int) -> int:
@@ -83,7 +74,7 @@ def _fault_in(file: IO[bytes], sealed: bool) -> str:
     if checksum != _checksum(file, start + len(before)):
         return damaged
     lacking = (
-        needs - (processor_features() or needs) if machine == platform.machine() else {machine}
+        needs - (system.cpu_features() or needs) if machine == platform.machine() else {machine}
     )
     if not lacking:
         return ""

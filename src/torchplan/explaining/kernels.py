@@ -1,7 +1,6 @@
 """The kernels that run under a call, from the profiler and from oneDNN's log."""
 
 import contextlib
-import ctypes
 import os
 import re
 import sys
@@ -13,6 +12,7 @@ import torch
 from torch.autograd import profiler
 
 from torchplan.candidate import Candidate
+from torchplan.native import system
 from torchplan.planning.bench import Bench
 
 # Operators that only allocate, or describe memory in another way.
@@ -78,16 +78,15 @@ _PROFILER_LINE = re.compile(rb"[A-Z]+:\d{4}-\d\d-\d\d ")
 def _intercepting(descriptor: int, ours: re.Pattern[bytes]) -> Iterator[list[str]]:
     """Takes some lines that C code prints, and passes on the others."""
     lines: list[str] = []
-    flush_c = ctypes.CDLL(None).fflush
     sys.stdout.flush()
-    flush_c(None)
+    system.flush_c_streams()
     with tempfile.TemporaryFile() as log:
         original = os.dup(descriptor)
         try:
             os.dup2(log.fileno(), descriptor)
             yield lines
         finally:
-            flush_c(None)
+            system.flush_c_streams()
             os.dup2(original, descriptor)
             os.close(original)
             log.seek(0)

@@ -136,7 +136,7 @@ class Recorder(Observer):
         elif problem.dtype == "float32" and not candidate.native:
             row.precision = accuracy.float32_precision(OPERATIONS[problem.op].kind, problem.device)
         if self.prospects and not terms.pin:
-            self.prospects.look_at(row, layer, step, bench)
+            self.prospects.look_at(row, layer, step, operands, bench)
         if not row.deterministic:
             call = f"{problem.op} {problem.direction} on {row.backend}"
             self.uncovered.add(Uncovered(layer.name, call, problem.device))

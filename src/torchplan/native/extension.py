@@ -4,13 +4,15 @@ import ctypes
 import functools
 import importlib
 import os
+import warnings
 import zlib
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from torchplan.errors import summarize
+from torchplan.errors import PlanWarning, summarize
+from torchplan.native import system
 
 core: Any = None
 kernel_sets: dict[str, Any] = {}  # those that this processor can run, best first
@@ -20,8 +22,7 @@ missing = ""  # why there is none
 
 def _torch_functions(*names: str) -> list[int]:
     """The addresses of torch's stable C functions. They are not in the global symbol namespace."""
-    (path,) = (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*")
-    library = ctypes.CDLL(str(path))
+    library = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / system.TORCH_LIBRARY))
     return [ctypes.cast(library[name], ctypes.c_void_p).value or 0 for name in names]
 
 
@@ -33,6 +34,18 @@ def has(instructions: str) -> bool:
 @functools.cache
 def build_id() -> str:
     return f"{zlib.crc32(Path(core.__file__).read_bytes()):08x}" if core else "none"
+
+
+@functools.cache
+def warn_if_missing() -> None:
+    """Once in a process."""
+    if missing:
+        way_out = "Unset it" if core else "Install a wheel, or install again with a C++17 compiler"
+        warnings.warn(
+            f"Only PyTorch's own backends can run, with no graphs or fusion: {missing}. {way_out}.",
+            PlanWarning,
+            stacklevel=3,
+        )
 
 
 def _load() -> None:

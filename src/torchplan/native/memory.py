@@ -1,18 +1,15 @@
 """Raw memory: scratch space, checksums, and emptying the caches."""
 
-import ctypes
-import mmap
 import threading
 
 import torch
 from torch import Tensor
 
-from torchplan.native import extension, private
+from torchplan.native import extension, private, system
 
 _MAPPED_BYTES = 32 << 20  # from which glibc never uses freed memory again
 _HUGE_PAGE = 2 << 20
 _SMALL_FLOATS, _PATIENCE = 4 << 20, 256  # for giving back a scratch that one large call has left
-_advise = ctypes.CDLL(None).madvise if hasattr(mmap, "MADV_HUGEPAGE") else None
 
 
 class _Scratch(threading.local):
@@ -37,13 +34,8 @@ def scratch(floats: int) -> int:
 
 def in_huge_pages(fresh: Tensor, least: int = _MAPPED_BYTES) -> Tensor:
     """A large tensor comes straight from the system, and would take a fault in every page."""
-    if fresh.nbytes >= least and fresh.is_cpu and _advise:
-        start = -(-fresh.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
-        _advise(
-            ctypes.c_void_p(start),
-            ctypes.c_size_t(fresh.nbytes - mmap.PAGESIZE),
-            mmap.MADV_HUGEPAGE,
-        )
+    if fresh.nbytes >= least and fresh.is_cpu:
+        system.advise_huge_pages(fresh.data_ptr(), fresh.nbytes)
     return fresh
 
 
@@ -59,8 +51,7 @@ def give_back() -> None:
     """Returns the scratch to the system, with whatever MKL and glibc keep for later."""
     release_scratch()
     private.blas_buffer_freer()()
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    system.trim_heap()
 
 
 def span(tensor: Tensor) -> int:

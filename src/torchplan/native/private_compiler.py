@@ -239,3 +239,9 @@ def vector_flags() -> str | None:
 def cpp_compiler() -> str:
     """The one that Inductor would use. It raises if there is none."""
     return _find("_inductor.cpp_builder", "get_cpp_compiler", lambda: "c++")()
+
+
+def set_freezing(on: bool) -> None:
+    """Whether Inductor takes weights for constants, in the whole process. Without it, never."""
+    with contextlib.suppress(ImportError, AttributeError):
+        importlib.import_module("torch._inductor.config").freezing = on  # type: ignore[attr-defined]

@@ -1,59 +1,11 @@
 """Replaces tensors inside nested containers, and copies only the containers that it has to."""
 
-import collections
-import copy
-import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
-from types import SimpleNamespace
+from collections.abc import Callable
 from typing import Any, Literal
 
 from torch import Tensor
 
-Items = list[tuple[Any, Any]]  # a container's contents, each with its position, key or field
-
-_SEQUENCES = (list, collections.deque)
-_SCALARS = (int, float, bool, str, type(None))
-
-
-def _items(value: Any) -> Items:
-    if isinstance(value, tuple):
-        names = getattr(value, "_fields", None) or range(len(value))
-        return list(zip(names, value, strict=True))
-    if isinstance(value, _SEQUENCES):
-        return list(enumerate(value))
-    if isinstance(value, Mapping):
-        return list(value.items())
-    if isinstance(value, SimpleNamespace):
-        return list(vars(value).items())
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [(it.name, getattr(value, it.name, None)) for it in dataclasses.fields(value)]
-    return []
-
-
-def _fill(container: Any, items: Items) -> None:
-    if isinstance(container, _SEQUENCES):
-        container.clear()
-        container.extend(item for _, item in items)
-    elif isinstance(container, MutableMapping):
-        for key in container.keys() - dict(items).keys():
-            del container[key]
-        for key, item in items:
-            container[key] = item
-    else:
-        for name, item in items:
-            object.__setattr__(container, name, item)
-
-
-def _like(container: Any, items: Items) -> Any:
-    if isinstance(container, tuple):
-        kind: Any = type(container)
-        values = [item for _, item in items]
-        return kind._make(values) if hasattr(kind, "_make") else kind(values)
-    if isinstance(container, Mapping) and not isinstance(container, MutableMapping):
-        return dict(items)
-    twin = copy.copy(container)
-    _fill(twin, items)
-    return twin
+from torchplan.trees import MUTABLE, SCALARS, Items, fill, items_of, like
 
 
 def _same(one: Items, other: Items) -> bool:
@@ -78,7 +30,7 @@ class Replacer:
         self._copied: list[tuple[Any, Any, Items]] = []
 
     def __call__(self, value: Any, key: Any = None) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if known := self._seen.get(id(value)):
             return known[1]
@@ -92,19 +44,19 @@ class Replacer:
         return result
 
     def _inside(self, value: Any) -> Any:
-        before, is_mutable = _items(value), isinstance(value, (*_SEQUENCES, MutableMapping))
+        before, is_mutable = items_of(value), isinstance(value, MUTABLE)
         after = [(name, self(item, name)) for name, item in before]
         if _same(before, after) and not (is_mutable and self._copies == "all"):
             return value
         if is_mutable and self._copies == "none":
-            _fill(value, after)
+            fill(value, after)
             return value
-        self._copied.append((value, twin := _like(value, after), after))
+        self._copied.append((value, twin := like(value, after), after))
         return twin
 
     def mirror(self) -> None:
         """Repeats on the original containers what has been done to their copies since."""
         for original, twin, before in self._copied:
-            if not _same(before, after := _items(twin)):
+            if not _same(before, after := items_of(twin)):
                 origins = {id(result): value for value, result in self._seen.values()}
-                _fill(original, [(key, origins.get(id(item), item)) for key, item in after])
+                fill(original, [(key, origins.get(id(item), item)) for key, item in after])

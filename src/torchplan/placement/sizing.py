@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from torchplan.errors import Error, ExampleError, UsageError, summarize
+from torchplan.example import Call
 from torchplan.native import private, private_devices
 from torchplan.native.private_devices import DispatchMode
 from torchplan.placement.assignment import Outline
@@ -140,9 +141,9 @@ def _hollowed(outline: Outline, hollow: Callable[[Tensor, str], Tensor]) -> Iter
 
 
 def by_example(
-    outline: Outline, call: "functools.partial[Any]", backward: bool, workspaces: Mapping[str, int]
+    outline: Outline, call: Call, backward: bool, workspaces: Mapping[str, int]
 ) -> Sizes:
-    """`call` runs the model. `workspaces` has what the plan says of some layers' scratch memory."""
+    """`workspaces` has what the plan says of some layers' scratch memory."""
     fakes = private_devices.fake_tensors()
     if fakes is None or DispatchMode is object:
         raise UsageError("This release of torch cannot size a model. Give the cuts with after=.")
@@ -159,7 +160,7 @@ def by_example(
         tape.block_of(twin, owner).is_weight = id(tensor) in weights
         return twin
 
-    arguments = Replacer(lambda tensor, _: hollow(tensor, ""))((call.args, call.keywords))
+    arguments = Replacer(lambda tensor, _: hollow(tensor, ""))((call.args, call.kwargs))
     args, kwargs = map_leaves(_expendable, arguments)
     with torch.inference_mode(False), _hollowed(outline, hollow):
         for name, module in outline.modules.items():
@@ -170,7 +171,7 @@ def by_example(
         saving = torch.autograd.graph.saved_tensors_hooks(tape.save, lambda saved: saved)
         try:
             with torch.set_grad_enabled(backward), saving, mode, tape:
-                outputs = list(tensors_in(call.func(*args, **kwargs)))
+                outputs = list(tensors_in(Call(args, kwargs, call.function).on(outline.model)))
         except Error:
             raise
         except Exception as error:

@@ -1,11 +1,12 @@
 """Timings: what races have found, in this tuning and in the store."""
 
+import contextlib
 import json
 import logging
 import types
 import warnings
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,8 +14,9 @@ from typing import Any, TypeVar
 import msgspec
 
 from torchplan import accuracy, machine
-from torchplan.candidate import Candidate
+from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates import OPERATIONS, is_registered
+from torchplan.choice import PlanData
 from torchplan.errors import StoreError, StoreWarning
 from torchplan.problem import Problem
 from torchplan.store.attempts import Attempt
@@ -135,6 +137,34 @@ class Timings:
         if self._store.path not in _warned:
             _warned.add(self._store.path)
             warnings.warn(message, StoreWarning, stacklevel=2)
+
+
+# The seconds of a plan's choice and of stock, for a layer's problem.
+Times = dict[tuple[str, Problem | None], tuple[float | None, float | None]]
+
+
+def times_of(plan: PlanData) -> Times:
+    """From the races on the plan's machine that were held most nearly as its choices run."""
+    races: defaultdict[str, list[tuple[dict[str, Any], Seconds]]] = defaultdict(list)
+    with contextlib.suppress(StoreError, ValueError, TypeError):  # a damaged key ends the search
+        for key, seconds in TimingStore(default_path()).races():
+            facts = json.loads(key.conditions) | json.loads(key.context)
+            if msgspec.structs.asdict(plan.machine).items() <= facts.items():
+                races[key.problem].append((facts, seconds))
+    times: Times = {}
+    for name, layer in plan.layers.items():
+        for problem, choice in layer.choices.items():
+            candidate = choice.narrow or choice.candidate
+            wanted = {"fuse": [*choice.fuse], "hold_output": choice.hold or bool(choice.fuse)}
+            known = [
+                ([facts.get(key) == it for key, it in wanted.items()], seconds)
+                for facts, seconds in races[_text(problem)]
+                if candidate in seconds
+            ]
+            if known:
+                seconds = max(known, key=lambda it: it[0])[1]
+                times[name, problem] = seconds[candidate], seconds.get(STOCK)
+    return times
 
 
 def _contrast(stored: Key, wanted: Key) -> list[str]:

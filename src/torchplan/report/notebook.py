@@ -5,7 +5,7 @@ from html import escape
 from torchplan.grouping import Names
 from torchplan.report import table
 from torchplan.report.rows import Findings
-from torchplan.text import layer_label
+from torchplan.text import layer_label, printable
 from torchplan.units import format_seconds
 
 _COLUMNS = ("share", "time", "layers", "problem", "ran", "gain")
@@ -39,8 +39,17 @@ def _group(group: table.Group, names: Names) -> str:
     return _line("td", cells)
 
 
+def notes_and_advice(findings: Findings) -> str:
+    notes = "".join(f"<p>{escape(printable(note))}</p>" for note in table.footnotes(findings))
+    items = "".join(
+        f"<li>{it.gain:.2f}x, {it.basis}. {escape(it.what)} <code>{escape(it.line)}</code></li>"
+        for it in findings.advice
+    )
+    return notes + f"<p>What could gain most:</p><ul>{items}</ul>" * bool(items)
+
+
 def render(findings: Findings, names: Names) -> str:
     caption = escape(f"{table.heading(findings)} ({findings.machine})")
     body = "".join(_group(group, names) for group in table.grouped(findings.rows))
-    notes = "".join(f"<p>{escape(note)}</p>" for note in table.footnotes(findings))
+    notes = notes_and_advice(findings)
     return f"<table><caption>{caption}</caption>{_line('th', [*_COLUMNS])}{body}</table>{notes}"

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from importlib import resources
 
 from torchplan.candidate import STOCK
-from torchplan.report import table, tradeoff
+from torchplan.report import notebook, table, tradeoff
 from torchplan.report.rows import Findings, Row
 from torchplan.text import layer_label, printable
 from torchplan.units import format_seconds, format_size
@@ -131,7 +131,7 @@ def render(findings: Findings) -> str:
     )
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     policy = f"default-src 'none'; style-src 'unsafe-inline'; script-src 'sha256-{digest}'"
-    notes = "".join(f"<p>{_text(note)}</p>" for note in table.footnotes(findings))
+    notes = notebook.notes_and_advice(findings)
     return (
         '<!doctype html>\n<html lang="en"><head><meta charset="utf-8">'
         f'<meta http-equiv="Content-Security-Policy" content="{policy}">'

@@ -54,6 +54,7 @@ class Report:
         uncovered = [each for each in findings.nondeterministic if wanted(each.layer)]
         changes = {"rows": rows, "fallbacks": fallbacks, "nondeterministic": uncovered}
         changes["graphs"] = [each for each in findings.graphs if wanted(each.layer)]
+        changes["advice"] = []
         changes["draws"] = [each for each in findings.draws if wanted(each.layer)]
         return Report(msgspec.structs.replace(findings, **changes), whole=self)
 

@@ -1,5 +1,7 @@
 """What a report holds."""
 
+from typing import Literal
+
 import msgspec
 
 from torchplan.choice import ErrorBound, Placement
@@ -82,6 +84,16 @@ class Graph(msgspec.Struct, kw_only=True):
     torch_calls: list[TorchCall] = []
 
 
+class Advice(msgspec.Struct, frozen=True):
+    """A change that would make the model faster."""
+
+    gain: float
+    basis: Literal["measured", "estimated", "at most"]
+    what: str
+    line: str  # in Python
+    flag: str = ""  # the same for the command
+
+
 class Findings(msgspec.Struct, kw_only=True):
     model: str
     machine: str
@@ -98,4 +110,4 @@ class Findings(msgspec.Struct, kw_only=True):
     graphs: list[Graph] = []
     outside_kernels: float | None = None  # seconds of the pass that no layer or instruction took
     bound: ErrorBound | None = None
-    prospects: list[tuple[float, float]] = []  # without one: a max_error, and its likely gain
+    advice: list[Advice] = []

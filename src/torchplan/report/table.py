@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from torchplan import grouping
 from torchplan.candidate import STOCK
 from torchplan.grouping import Names, Traits
-from torchplan.report.rows import Findings, Row
-from torchplan.text import layer_label, printable, shorten
+from torchplan.report.rows import Advice, Findings, Row
+from torchplan.text import counted, printable, some
 from torchplan.timing import UNASKED, Trial
 from torchplan.units import format_seconds, format_size
 
@@ -132,7 +132,7 @@ def _story(group: Group) -> Iterator[str]:
         alike = len(kin) > 1 and trial.name != row.ran and len({*map(verdict, kin)}) == 1
         lines.append((f"{family}.*" if alike else trial.name, verdict(trial)))
     for name, text in dict.fromkeys(lines):
-        label = f"   {'*' if name == row.ran else ' '} {shorten(printable(name), 70):<22} "
+        label = f"   {'*' if name == row.ran else ' '} {printable(name):<22} "
         if len(label) > len(_UNDER_NAME):  # whole, to be copied into a pin
             yield label.rstrip()
             label = _UNDER_NAME
@@ -161,30 +161,26 @@ def _graphs(findings: Findings) -> Iterator[str]:
     """Graphs that fare alike share a line."""
     alike: dict[str, list[str]] = {}
     for graph in findings.graphs:
-        calls = _count(graph.native_calls, "native call")
-        counts = f"{calls} of {_count(graph.instructions, 'instruction')}"
+        calls = counted(graph.native_calls, "native call")
+        counts = f"{calls} of {counted(graph.instructions, 'instruction')}"
         story = (
             f"Not one graph ({graph.uncaptured})" if graph.uncaptured else f"One graph, in {counts}"
         )
         alike.setdefault(story, []).append(graph.layer)
-    yield from (f"{story}: {_some(names)}." for story, names in alike.items())
+    yield from (f"{story}: {some(names)}." for story, names in alike.items())
     outside = [call for graph in findings.graphs for call in graph.torch_calls]
     for reason in dict.fromkeys(call.reason for call in outside):
         ops = ", ".join(dict.fromkeys(call.op for call in outside if call.reason == reason))
         names = list(dict.fromkeys(call.layer for call in outside if call.reason == reason))
-        yield f"Left to torch inside a graph, because {reason}: {ops}, in {_some(names)}."
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
+        yield f"Left to torch inside a graph, because {reason}: {ops}, in {some(names)}."
 
 
 def footnotes(findings: Findings) -> Iterator[str]:
     yield from _graphs(findings)
     for reason in dict.fromkeys(each.reason for each in findings.fallbacks):
         cases = [each for each in findings.fallbacks if each.reason == reason]
-        names = _some([each.layer for each in cases])
-        calls = _count(sum(each.count for each in cases), "call")
+        names = some([each.layer for each in cases])
+        calls = counted(sum(each.count for each in cases), "call")
         yield f"Stepped back to stock PyTorch for {reason}: {calls}, in {names}."
     if findings.determinism_asked:
         cost = sum(row.calls * (row.determinism_cost or 0) for row in findings.rows)
@@ -193,7 +189,7 @@ def footnotes(findings: Findings) -> Iterator[str]:
             layers = [
                 u.layer for u in findings.nondeterministic if (u.call, u.device) == (call, device)
             ]
-            yield f"Not covered: {call} is not deterministic on {device}, in {_some(layers)}."
+            yield f"Not covered: {call} is not deterministic on {device}, in {some(layers)}."
         if not findings.nondeterministic:
             yield "No call that is known to be non-deterministic remains."
     if findings.placement:
@@ -201,26 +197,23 @@ def footnotes(findings: Findings) -> Iterator[str]:
     for device in dict.fromkeys(draw.device for draw in findings.draws):
         draws = [draw for draw in findings.draws if draw.device == device]
         functions = ", ".join(sorted({draw.call for draw in draws}))
-        names = _some(list(dict.fromkeys(draw.layer for draw in draws)))
+        names = some(list(dict.fromkeys(draw.layer for draw in draws)))
         yield (
             f"Random numbers are drawn on {device} ({functions}), in {names}. "
             "A seed gives other numbers there than on the CPU."
         )
-    yield from _precision(findings)
+    if findings.bound:
+        yield f"{findings.bound}."
     yield from findings.notes
 
 
-def _precision(findings: Findings) -> Iterator[str]:
-    if findings.bound:
-        yield f"{findings.bound}."
-    if findings.prospects:
-        gains = (f"{gain:.1f}x at max_error={budget:g}" for budget, gain in findings.prospects)
-        yield f"Narrower arithmetic could gain up to {' and '.join(gains)}: see torchplan.tune."
-
-
-def _some(names: list[str]) -> str:
-    more = f" and {len(names) - 3} more" if len(names) > 3 else ""
-    return ", ".join(map(layer_label, names[:3])) + more
+def _advice(advice: list[Advice]) -> Iterator[str]:
+    yield "What could gain most:"
+    for each in advice:
+        yield from _wrapped(each.what, f"{each.gain:>6.2f}x {each.basis:<9} ", " " * 18)
+        yield f"{'':<20}{each.line}"
+        if each.flag:
+            yield f"{'':<20}or on the command line: {each.flag}"
 
 
 def heading(findings: Findings) -> str:
@@ -239,4 +232,5 @@ def render(
     else:
         lines.append("No call of an operation that torchplan plans.")
     notes = [line for note in footnotes(findings) for line in _wrapped(note)]
-    return "\n".join(lines + (["", *notes] if notes else []))
+    lines += ["", *notes] if notes else []
+    return "\n".join(lines + (["", *_advice(findings.advice)] if findings.advice else []))

@@ -1,6 +1,5 @@
 """What happens when a torch function gets a held tensor: it follows, or gets a plain one."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torchplan.native.layout import is_dense, layouts_differ, relayout
 from torchplan.runtime import gate
 from torchplan.runtime.followers import FOLLOWERS
 from torchplan.runtime.standins import ORIGINS, Held, current_region, hold, origins_of, settle
+from torchplan.trees import tensors_in
 
 
 def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -21,7 +21,7 @@ def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any
 
 def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     region = None if gate.closed() else current_region()
-    tensors = [*_tensors_in(args), *_tensors_in(kwargs.values())]
+    tensors = [*tensors_in((*args, *kwargs.values()))]
     held: list[Tensor] = [tensor for tensor in tensors if type(tensor) is Held]
     if not held and any(type(each) in (dict, slice) for each in (*args, *kwargs.values())):
         with private.without_subclasses():  # it is somewhere that we do not look
@@ -32,14 +32,6 @@ def _use(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for tensor in held:
         settle(tensor)
     return func(*args, **kwargs)
-
-
-def _tensors_in(values: Any) -> Iterator[Tensor]:
-    for value in values:
-        if isinstance(value, Tensor):
-            yield value
-        elif isinstance(value, list | tuple):
-            yield from _tensors_in(value)
 
 
 def _is_plain_and_contiguous(tensor: Tensor) -> bool:

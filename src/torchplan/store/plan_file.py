@@ -172,7 +172,7 @@ def _parse(data: bytes) -> Any:
 
     too_deep = PlanError(f"it is nested deeper than the limit of {MOST_DEPTH} levels")
     try:
-        text = files.decode(data)
+        text = data.decode(json.detect_encoding(data))
         if not text.strip():
             raise PlanError("the file is empty")
         tree = json.loads(text, object_pairs_hook=no_repeats, parse_constant=no_constant)

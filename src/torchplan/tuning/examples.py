@@ -4,15 +4,15 @@ import contextlib
 import copy
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
 
 from torchplan import accuracy
-from torchplan.errors import Error, ExampleError, UsageError, summarize
+from torchplan.errors import Error, ExampleError, summarize
+from torchplan.example import Call, decode, hint_for_text
 from torchplan.planning.bench import timed
 from torchplan.trees import map_leaves, tensors_in
 from torchplan.tuning.answers import leaves_of
@@ -29,22 +29,10 @@ class Run(NamedTuple):
 
 
 class Example:
-    def __init__(self, given: Any, number: int) -> None:
+    def __init__(self, given: Any, number: int, model: nn.Module) -> None:
         self.given, self._number = given, number
-        self.function: Callable[[nn.Module], Any] | None = None
-        self._arguments: tuple[tuple[Any, ...], dict[str, Any]] = ((given,), {})
-        if isinstance(given, Mapping):
-            self._arguments = ((), dict(given))
-        elif isinstance(given, tuple) and not isinstance(given, PackedSequence):
-            self._arguments = (tuple(given), {})
-        elif callable(given) and not isinstance(given, nn.Module):
-            self.function, self._arguments = given, ((), {})
-        elif not isinstance(given, Tensor | list | PackedSequence):
-            raise UsageError(
-                "An example is a tensor, a tuple of arguments, a mapping of keyword arguments or "
-                f"a function that takes the model. Got {type(given).__name__}: if that is the "
-                "model's one argument, put it in a tuple."
-            )
+        args, kwargs, self.function = decode(given, model)
+        self._arguments = args, kwargs
         # What a function refers to cannot be replaced by copies, so it needs saving and restoring.
         self.captured = list(tensors_in(_captured_by(given))) if self.function else []
         self.differentiates = False  # the call itself does, even with no backward pass after it
@@ -67,7 +55,7 @@ class Example:
 
         def call() -> tuple[Any, list[Tensor]]:
             with torch.set_grad_enabled(records):
-                result = self.function(model) if self.function else model(*args, **kwargs)
+                result = Call(args, kwargs, self.function).on(model)
             return result, _differentiate(result, sources) if backward else []
 
         devices = {t.device.type for t in (*model.parameters(), *self.tensors())} - {"cpu", "meta"}
@@ -79,7 +67,10 @@ class Example:
         except Error:
             raise
         except Exception as error:
-            raise ExampleError(f"The model rejects {self}. {summarize(error)}") from error
+            cause, hint = summarize(error), hint_for_text(self.given, model)
+            raise ExampleError(
+                f"The model rejects {self}. {cause}{'.' * bool(hint)}{hint}"
+            ) from error
         gradients += [it.grad for it in sources if it.is_leaf and it.grad is not None]
         self.went_backward |= bool(gradients) or self.differentiates
         return Run(seconds, result, gradients)

@@ -55,6 +55,19 @@ class Rehearsal:
         finally:
             self._snapshot.rewind()
 
+    @contextlib.contextmanager
+    def unattended(self) -> Iterator[Callable[[], None]]:
+        """Gives what runs all examples, on any thread. The state is put back only at the end."""
+
+        def run() -> None:
+            for example in self.examples:
+                example.run(self._callee, self.backward)
+
+        try:
+            yield run
+        finally:
+            self._snapshot.rewind()
+
     def run(self, example: Example) -> tuple[float, Answers]:
         try:
             run = example.run_from(self._snapshot, self._callee, self.backward)
@@ -126,7 +139,7 @@ def rehearsing(
     keep: bool = True,
 ) -> Iterator[Rehearsal]:
     """`keep` is as in `wiring.editing`, for the model's working copies."""
-    examples = [Example(example, number) for number, example in enumerate(given, 1)]
+    examples = [Example(example, number, model) for number, example in enumerate(given, 1)]
     functions = [example.function for example in examples if example.function]
     _materialize(model, examples[0], functions)
     frugal = layers[""].settings.max_memory is not None

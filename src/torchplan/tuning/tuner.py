@@ -6,11 +6,10 @@ import time
 import warnings
 from collections.abc import Iterator
 
-from torchplan import machine
 from torchplan.attaching.attach import graphs_in
 from torchplan.choice import Choice
 from torchplan.errors import FallbackWarning, PlanWarning
-from torchplan.native import memory
+from torchplan.native import memory, system
 from torchplan.outcome import Outcome
 from torchplan.timing import Trial
 from torchplan.tuning import shortfalls, verdict
@@ -33,13 +32,13 @@ _UNLIKE_STOCK = (
 
 
 def tune(
-    rehearsal: Rehearsal, progress: Progress, deadline: float, metric: Metric | None
+    rehearsal: Rehearsal, progress: Progress, metric: Metric | None, deadline: float
 ) -> Outcome:
     started, layers = time.perf_counter(), rehearsal.layers.values()
     max_memory = rehearsal.layers[""].settings.max_memory
     weights = sum(parameter.nbytes for parameter in rehearsal.model.parameters())
     for layer in layers:
-        layer.cold_weights = 2 * weights > machine.cache_bytes()
+        layer.cold_weights = 2 * weights > system.cache_bytes()
         layer.plan.uncaptured, layer.plan.error_share, layer.plan.weights = "", 0.0, ""
         for problem, choice in layer.plan.choices.items():
             settle_on((layer, problem), choice.narrowed(""))

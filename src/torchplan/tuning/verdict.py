@@ -24,8 +24,8 @@ from torchplan.tuning.racer import Racer, chosen_trial, settle_on, trials_of
 from torchplan.tuning.rehearsal import Rehearsal
 from torchplan.tuning.survey import Site, Usages
 
-# Each attempt looks at a first part of the model, and replaces a share of the least accurate choices
-# there. The first layers go first, since all that follows magnifies their errors.
+# Each attempt looks at a first part of the model, and replaces a share of the least accurate
+# choices there. The first layers go first, since all that follows magnifies their errors.
 _DEMOTIONS = ((1, 0), (1, 0.25), (0.1, 1), (0.1, 1), (0.3, 1), (1, 1), (1, 1), (1, 1))
 _LEAST_GAIN = 1.03
 _UNLIKE = 4  # times the allowance, which rounding in another order does not explain in float32
@@ -99,7 +99,7 @@ def keep_answers(
                 set_capture(rehearsal, False)
                 continue
         racer.inaccurate, directions = True, ("forward",) if error > allowance else GRADIENTS
-        demoted = (_demote(discovery, racer, *it, directions) for it in attempts)
+        demoted = (_demote(discovery, racer, depth, share, directions) for depth, share in attempts)
         if time.perf_counter() > deadline or not any(demoted):
             break
     racer.inaccurate = True
@@ -107,7 +107,9 @@ def keep_answers(
     return gap_to_stock(rehearsal, discovery, expected)
 
 
-def _demote(discovery: Discovery, racer: Racer, depth: float, share: float, directions: Iterable[str]) -> bool:
+def _demote(
+    discovery: Discovery, racer: Racer, depth: float, share: float, directions: Iterable[str]
+) -> bool:
     """Asks some choices to be three times as accurate as the worst is now."""
     raced = (site for site in discovery.usages if site in racer.raced)
     suspects = [site for site in raced if site[1].direction in (*directions, "backward")]

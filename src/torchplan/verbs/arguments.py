@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, get_args
 
 import msgspec
+import torch
 from torch import nn
 
 from torchplan.candidates import OPERATIONS, is_known, known_names
@@ -15,6 +16,7 @@ from torchplan.errors import UsageError, suggest
 from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
 from torchplan.store.plan_file import normal_name
+from torchplan.tuning.threads import Goal
 from torchplan.units import parse_size
 
 LayerSelector = str | type[nn.Module] | nn.Module
@@ -22,6 +24,7 @@ Selection = LayerSelector | Sequence[LayerSelector]
 
 # Names that `exclude` takes even where nothing answers to them, so that one script runs anywhere.
 _RESERVED = ("cudnn", "depthwise", "fft", "fused", "gemm", "upcast")
+_MOST_THREADS = 1024
 
 
 def flag(value: object, what: str) -> bool | None:
@@ -36,6 +39,21 @@ def seconds(value: Any, what: str) -> float:
     if isinstance(value, int | float) and not isinstance(value, bool) and value >= 0:
         return float(value)
     raise UsageError(f"{what} must be a number of seconds from 0 up, got {value!r}.")
+
+
+def threads(value: Any, has_examples: bool) -> tuple[int, Goal | None]:
+    """The number to start with, and what to search for."""
+    if value is None:
+        return torch.get_num_threads(), None
+    if not has_examples:
+        raise UsageError("threads is for timing a whole pass, and so needs an example.")
+    if isinstance(value, str):
+        return torch.get_num_threads(), _one_of(value, "threads", get_args(Goal))
+    if type(value) is not int or not 1 <= value <= _MOST_THREADS:
+        raise UsageError(
+            f"threads must be from 1 to {_MOST_THREADS}, 'latency' or 'throughput', got {value!r}."
+        )
+    return value, None
 
 
 def _one_of(value: object, what: str, allowed: tuple[str, ...]) -> Any:

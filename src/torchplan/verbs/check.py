@@ -38,7 +38,7 @@ def misfits(plan: Plan, model: nn.Module | None, example: Any) -> list[str]:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", PlanWarning)  # it is in the list already
             apply(model, plan)
-        rows = explain(model, example).to_dict()["rows"] if example else []
+        rows = explain(model, example, advice=False).to_dict()["rows"] if example else []
     except Error as error:
         return [*found, str(error)]
     for row in rows:

@@ -9,6 +9,7 @@ from torch import nn
 
 from torchplan.attaching import placing, wiring
 from torchplan.errors import UsageError
+from torchplan.explaining.advice import advise
 from torchplan.explaining.graphs import GraphRecorder
 from torchplan.explaining.prospects import Prospects
 from torchplan.explaining.recorder import Recorder
@@ -27,12 +28,16 @@ _SECONDS = 0.5  # after which no further pass is timed
 
 
 def explain(
-    model: nn.Module, *examples: Any, backward: bool | None = None, kernels: bool = False
+    model: nn.Module,
+    *examples: Any,
+    backward: bool | None = None,
+    kernels: bool = False,
+    advice: bool = True,
 ) -> Report:
     """Runs a stock or tuned model on the examples and reports on each layer. It changes nothing.
 
     Examples and `backward` are as in `tune`. With `kernels`, each row also lists the operators,
-    oneDNN primitives and GPU kernels that ran.
+    oneDNN primitives and GPU kernels that ran. `advice` takes a few seconds at most.
     """
     if not examples:
         raise UsageError("explain needs an example to run the model on, such as an input tensor.")
@@ -44,11 +49,19 @@ def explain(
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
         layers = rehearsal.layers
         layers[""].mind_weights()
-        recorder.prospects = None if rehearsal.backward else Prospects()
+        if arguments.flag(advice, "advice"):
+            recorder.prospects = Prospects(infers=not rehearsal.backward)
         rehearsal.install(recorder)
-        seconds = _time_passes(rehearsal, recorder)
-        resident = rehearsal.resident_bytes() + sum(it.packed.nbytes() for it in layers.values())
-        rows = recorder.finish(seconds)  # while the layers have the names that they had in the run
+        findings = _findings(model, rehearsal, recorder)
+        if recorder.prospects:
+            findings.advice = advise(findings, recorder.prospects, rehearsal)
+    return Report(findings)
+
+
+def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -> Findings:
+    layers, seconds = rehearsal.layers, _time_passes(rehearsal, recorder)
+    resident = rehearsal.resident_bytes() + sum(it.packed.nbytes() for it in layers.values())
+    rows = recorder.finish(seconds)
     went_backward = any(it.went_backward for it in rehearsal.examples)
     for row in rows:
         row.memory = row.memory and row.memory + resident
@@ -57,7 +70,7 @@ def explain(
     )
     rules = [r for it in layers.values() for r in (it.settings.rules, *it.plan.rules.values())]
     placement = placing.placement_of(model)
-    findings = Findings(
+    return Findings(
         model=type(model).__name__,
         machine=str(Machine.here()),
         seconds=seconds,
@@ -73,9 +86,7 @@ def explain(
         outside_kernels=recorder.outside_kernels,
         draws=sorted(recorder.draws) if placement else [],
         bound=layers[""].own_bound(),
-        prospects=recorder.prospects.gains(seconds) if recorder.prospects else [],
     )
-    return Report(findings)
 
 
 def _time_passes(rehearsal: Rehearsal, recorder: Recorder) -> float:

@@ -5,19 +5,19 @@ import inspect
 import os
 import tempfile
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
 from torchplan.attaching import wiring
 from torchplan.compiling import axes, packaging
 from torchplan.compiling.axes import Arguments
 from torchplan.compiling.package import Package
 from torchplan.errors import FallbackWarning, UsageError
+from torchplan.example import decode
 from torchplan.native import private_sizes
 from torchplan.tuning.snapshot import Snapshot
 from torchplan.verbs.exporter import Exporter, as_example
@@ -57,30 +57,14 @@ def export(
 
 
 def _arguments_of(example: Any, model: nn.Module) -> Arguments:
-    if isinstance(example, Mapping):
-        return (), dict(example)
-    if isinstance(example, Tensor | list | PackedSequence):
-        return (example,), {}
-    if isinstance(example, tuple):
-        return tuple(example), {}
-    if not callable(example) or isinstance(example, nn.Module):
-        raise UsageError(
-            "An example is a tensor, a tuple of arguments, a mapping of keyword arguments or a "
-            f"function that calls the model, got {type(example).__name__}."
-        )
-    calls: list[Arguments] = []
-
-    def record(_: nn.Module, args: Any, kwargs: Any) -> None:
-        calls.append(axes.resized((args, kwargs), {}))
-
-    with model.register_forward_pre_hook(record, with_kwargs=True, prepend=True), as_example():
-        example(model)
+    with as_example():
+        calls = decode(example, model).calls_of_forward(model)
     if len(calls) != 1:
         raise UsageError(
             f"A package holds one call of the model, and the example makes {len(calls)}. To export "
             "a loop or another method than forward, wrap it in a module."
         )
-    return calls[0]
+    return calls[0].args, dict(calls[0].kwargs)
 
 
 def _target(path: object) -> Path:

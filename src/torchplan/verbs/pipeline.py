@@ -11,6 +11,7 @@ from torch import nn
 from torchplan.attaching import placing, wiring
 from torchplan.attaching.attach import suspended
 from torchplan.errors import ExampleError, UsageError, summarize
+from torchplan.example import decode
 from torchplan.placement import partition
 from torchplan.placement.assignment import Outline
 from torchplan.placement.devices import Device, best_device, resolve
@@ -133,8 +134,8 @@ def _traced(outline: Outline, example: Any, layers: list[str]) -> Any:
     from torch.distributed import pipelining
 
     model = outline.model
-    call = splitting.call_of(model, example)
-    if example is None or call.func is not model:
+    call = None if example is None else decode(example, model)
+    if call is None or call.function:
         raise UsageError(
             f"A {type(model).__name__} must be traced to be cut into stages. Give the arguments of "
             "one microbatch as the example."
@@ -153,7 +154,7 @@ def _traced(outline: Outline, example: Any, layers: list[str]) -> Any:
     with suspended(model, placed=False):
         saved = [(vars(each), dict(vars(each))) for each in map(outline.modules.get, points)]
         try:
-            pipe = pipelining.pipeline(model, call.args, call.keywords, split_spec=points)
+            pipe = pipelining.pipeline(model, call.args, dict(call.kwargs), split_spec=points)
         except Exception as error:
             raise ExampleError(
                 f"torch.distributed.pipelining cannot trace the model. {summarize(error)} A "

@@ -1,18 +1,17 @@
 """The options of a split, as `place` and `pipeline_stage` take them, and the sizes behind it."""
 
-import functools
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.utils.rnn import PackedSequence
+from torch import nn
 
 from torchplan.attaching import wiring
 from torchplan.attaching.attach import suspended
 from torchplan.candidates import candidates_for
 from torchplan.errors import UsageError
+from torchplan.example import decode
 from torchplan.placement import devices, partition, sizing
 from torchplan.placement.assignment import Outline
 from torchplan.placement.posting import own_weights
@@ -50,25 +49,15 @@ def cut_layers(model: nn.Module, after: object, strategy: object) -> list[object
     return [names[int(number) - 1] for number in numbers]
 
 
-def call_of(model: nn.Module, example: Any) -> "functools.partial[Any]":
-    if isinstance(example, Mapping):
-        return functools.partial(model, **example)
-    if isinstance(example, tuple) and not isinstance(example, PackedSequence):
-        return functools.partial(model, *example)
-    if callable(example) and not isinstance(example, nn.Module | Tensor):
-        return functools.partial(example, model)
-    return functools.partial(model, example)
-
-
 def sizes_of(outline: Outline, example: Any, backward: bool | None) -> sizing.Sizes:
     if example is None:
         return sizing.by_weights(outline)
     model = outline.model
-    backward = wants_backward(model, [Example(example, 1)], backward)
+    backward = wants_backward(model, [Example(example, 1, model)], backward)
     layers = wiring.layers_of(model)
     workspaces = {name: _workspace(it) for name, it in layers.items() if it.plan.choices}
     with suspended(model, placed=False):
-        return sizing.by_example(outline, call_of(model, example), backward, workspaces)
+        return sizing.by_example(outline, decode(example, model), backward, workspaces)
 
 
 def _workspace(layer: Layer) -> int:

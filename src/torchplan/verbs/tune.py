@@ -1,5 +1,6 @@
 """tune: find the fastest right candidate for every layer."""
 
+import functools
 import logging
 import time
 import warnings
@@ -12,9 +13,12 @@ from torch import nn
 from torchplan.attaching import wiring
 from torchplan.choice import ErrorBound, OnMiss, WeightCheck
 from torchplan.errors import PlanWarning, UsageError
+from torchplan.native import extension
+from torchplan.outcome import Outcome
 from torchplan.plan import Plan
 from torchplan.tuning import tuner
-from torchplan.tuning.rehearsal import rehearsing
+from torchplan.tuning.rehearsal import Rehearsal, rehearsing
+from torchplan.tuning.threads import Goal, counts, search, using
 from torchplan.units import parse_size
 from torchplan.verbs import arguments
 from torchplan.verbs.plans import snapshot
@@ -35,6 +39,7 @@ def tune(
     progress: tuner.Progress | None = None,
     max_error: float | None = None,
     metric: Callable[[Any, Any], Any] | None = None,
+    threads: int | Goal | None = None,
 ) -> Plan:
     """Times every candidate of every layer on the examples, and makes the model use the best.
 
@@ -59,6 +64,8 @@ def tune(
             outputs stay this close to the untuned model's, as a share of the largest. It needs
             real examples, eight or more.
         metric: Takes the tuned and the stock outputs, and gives the error that max_error bounds.
+        threads: The number of torch's threads to tune for, or "latency" or "throughput" to search
+            for the best. torch's own setting stays: call `torch.set_num_threads(plan.threads)`.
     """
     rules = arguments.rules_from(deterministic, max_workspace, tolerance, flush_denormals)
     backward = arguments.flag(backward, "backward")
@@ -70,9 +77,11 @@ def tune(
         raise UsageError(f"progress must be a function of three arguments, got {progress!r}.")
     if on_miss is None and not examples:
         on_miss = "tune"
+    count, goal = arguments.threads(threads, bool(examples))
     outcome = None
-    with wiring.editing(model) as layers:
+    with using(count), wiring.editing(model) as layers:
         root = layers[""]
+        extension.warn_if_missing()
         bound, metric = arguments.error_bound(max_error, metric, root, bool(examples))
         if examples:
             _replace_bound(layers, bound)
@@ -85,11 +94,33 @@ def tune(
             layer.packed.clear()
         if examples:
             with rehearsing(model, layers, examples, backward) as rehearsal:
-                outcome = tuner.tune(rehearsal, progress or (lambda *_: None), deadline, metric)
+                tuning = functools.partial(
+                    tuner.tune, rehearsal, progress or (lambda *_: None), metric
+                )
+                outcome = (
+                    _searching(rehearsal, tuning, goal, deadline) if goal else tuning(deadline)
+                )
         root.metric = metric
     if outcome:
         logging.getLogger("torchplan").info("Tuned %s: %s", type(model).__name__, outcome)
-    return snapshot(model, outcome)
+    with using(outcome.threads[0].threads if outcome and goal else count):
+        return snapshot(model, outcome)
+
+
+def _searching(
+    rehearsal: Rehearsal, tuning: Callable[[float], Outcome], goal: Goal, deadline: float
+) -> Outcome:
+    """Thread counts are compared on tuned kernels, which are then tuned again for the best."""
+    if goal == "throughput" and rehearsal.backward:
+        raise UsageError("threads='throughput' is for inference. Use 'latency', or model.eval().")
+    started, (now, *others) = time.perf_counter(), counts()
+    outcome = tuning(started + (deadline - started) / 3)
+    trials = search(rehearsal, goal, [now, *others])
+    if trials[0].threads != now:
+        with using(trials[0].threads):
+            outcome = tuning(deadline)
+    seconds = time.perf_counter() - started
+    return msgspec.structs.replace(outcome, threads=(*trials,), tuning=seconds)
 
 
 def _replace_bound(layers: wiring.Layers, bound: ErrorBound | None) -> None:

@@ -1,7 +1,6 @@
 """The library and its functions. If it cannot be had, `api` is None and `missing` says why."""
 
 import ctypes
-import os
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 
 from torchplan.errors import Error
+from torchplan.native import system
 from torchplan.native.cudnn.constants import Status
 
 _FILE = "libcudnn.so.9"
@@ -81,7 +81,7 @@ def load() -> tuple[Any, str]:
     if not torch.backends.cudnn.is_available():
         return None, "this torch is built without cuDNN"
     try:
-        found = ctypes.CDLL(_FILE, mode=os.RTLD_NOLOAD)
+        found = system.loaded_library(_FILE)
         found.cudnnGetVersion.restype = ctypes.c_size_t
         found.cudnnGetErrorString.restype = ctypes.c_char_p
         if found.cudnnGetVersion() < _OLDEST:
