@@ -5,7 +5,7 @@ find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(csrc)
-# Folding a batch norm happens here in every call, so it is built for speed and vectorised.
+# The guards run in every call, so it is built for speed.
 file(GLOB module_sources CONFIGURE_DEPENDS csrc/python/*.cpp)
 nanobind_add_module(_core NOMINSIZE NOSTRIP ${module_sources})
 target_compile_options(_core PRIVATE -fno-math-errno)

@@ -5,17 +5,22 @@ TORCH ?= torch==2.14.1 torchvision==0.29.1
 CPU_TORCH := torch==2.13.0
 OLDEST_TORCH := torch==2.11.0 torchvision==0.26.0
 TESTS ?=
+CPU_VENV := .venv-cpu
+# The demo gets a torch without CUDA's libraries, unless there is a card.
+DEMO_VENV := $(if $(shell nvidia-smi -L 2> /dev/null | grep ^GPU),$(VENV),$(CPU_VENV))
+export TORCHPLAN_REQUIRE_CORE := 1
 # Two workers with two threads each may share two cores, so idle threads must not spin.
 PYTEST := OMP_NUM_THREADS=2 OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 CXX_SOURCES := $(shell find csrc cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 
 .PHONY: build demo test sweep lint format bench test-asan test-emulated test-oldest clean
 .PHONY: test-cpu-only test-tsan fuzz fuzz-loaders gpu-wheels has-gpu test-gpu bench-gpu
+.PHONY: wheels test-installs cross
 
 build: $(VENV)/.built
 
-demo: $(VENV)/.built
-	$(BIN)/torchplan tune example:unet
+demo: $(DEMO_VENV)/.built
+	$(DEMO_VENV)/bin/torchplan tune example:unet
 
 test: $(VENV)/.built $(VENV)/.extra-test
 	$(PYTEST) --dist loadfile $(TESTS)
@@ -27,23 +32,26 @@ sweep: $(VENV)/.built $(VENV)/.extra-test
 test-oldest:
 	$(MAKE) test VENV=.venv-2.11 TORCH="$(OLDEST_TORCH)"
 
-# The quick tests on a build of torch without CUDA, as most CPU servers have. The wheel is made of
-# the kernels that are built already.
-CPU_VENV := .venv-cpu
+# The quick tests on a build of torch without CUDA, as most CPU servers have.
 CPU_PYTEST := $(subst $(BIN)/,$(CPU_VENV)/bin/,$(PYTEST))
 CPU_TESTS := tests/native/test_private.py tests/runtime/test_layout.py \
   tests/verbs/test_missing_backends.py tests/tuning/test_answers.py tests/tuning/test_copies.py \
   tests/compiling/test_programs.py::test_the_private_entry_points_are_there \
   tests/placement/test_processes.py::test_the_private_entry_points_are_there
 
-test-cpu-only: $(CPU_VENV)/.torch $(VENV)/.kernels
+test-cpu-only: $(CPU_VENV)/.built
 	@$(CPU_VENV)/bin/python -W ignore -c \
 	  'import sys, torch; torch.version.cuda and sys.exit("This build of torch has CUDA.")'
+	$(CPU_VENV)/bin/pip install -q --no-compile numpy pytest pytest-xdist hypothesis
+	$(CPU_PYTEST) --dist loadfile $(or $(TESTS),$(CPU_TESTS))
+
+# Its wheel is made of the kernels that are built already.
+$(CPU_VENV)/.built: $(CPU_VENV)/.torch $(VENV)/.kernels $(shell find src -name '*.py')
 	rm -rf build/cpu-only
 	PATH="$(abspath $(BIN)):$$PATH" $(BIN)/pip wheel -q --no-build-isolation --no-deps -w build/cpu-only .
 	$(CPU_VENV)/bin/pip install -q --force-reinstall --no-deps build/cpu-only/*.whl
 	$(CPU_VENV)/bin/pip install -q --no-compile build/cpu-only/*.whl
-	$(CPU_PYTEST) --dist loadfile $(or $(TESTS),$(CPU_TESTS))
+	touch $@
 
 # A wheel that pip finds on disk comes first. PyPI's own for Linux have CUDA.
 $(CPU_VENV)/.torch: CPU_INSTALL = $(CPU_VENV)/bin/pip install -q --no-compile
@@ -51,8 +59,18 @@ $(CPU_VENV)/.torch:
 	$(PYTHON) -m venv $(CPU_VENV)
 	$(CPU_INSTALL) --no-deps --no-index $(CPU_TORCH) 2> /dev/null || \
 	  $(CPU_INSTALL) --no-deps --index-url https://download.pytorch.org/whl/cpu $(CPU_TORCH)
-	$(CPU_INSTALL) $(CPU_TORCH) numpy pytest pytest-xdist hypothesis
+	$(CPU_INSTALL) $(CPU_TORCH)
 	touch $@
+
+wheels:
+	packaging/build-wheels
+
+test-installs:
+	packaging/check-installs $(PYTHON) $(CPU_TORCH) --extra-index-url https://download.pytorch.org/whl/cpu
+
+cross: $(VENV)/.tools
+	$(INSTALL) ziglang==0.15.2
+	PATH="$(abspath $(BIN)):$$PATH" packaging/cross-compile
 
 lint: $(VENV)/.extra-lint
 	$(BIN)/ruff check .
@@ -65,9 +83,7 @@ format: $(VENV)/.extra-lint
 	$(BIN)/clang-format -i $(CXX_SOURCES)
 
 bench: $(VENV)/.built $(VENV)/.extra-bench
-	$(BIN)/python benchmarks/models.py
-	$(BIN)/python benchmarks/language.py
-	$(BIN)/python benchmarks/precision.py
+	$(BIN)/python benchmarks/publish.py $(ONLY)
 
 SITE = $(shell $(BIN)/python -c 'import site; print(site.getsitepackages()[0])')
 

@@ -3,7 +3,7 @@ set(TORCHPLAN_SANITIZE OFF CACHE STRING "Build with a sanitizer: thread, or ON f
 option(TORCHPLAN_WIDE "Give the baseline kernels AVX-512's geometry, for tests" OFF)
 
 file(GLOB executor_sources CONFIGURE_DEPENDS executor/*.cpp)
-add_library(torchplan_core STATIC isa.cpp memory.cpp ${executor_sources})
+add_library(torchplan_core STATIC isa.cpp memory.cpp system.cpp ${executor_sources})
 target_compile_options(torchplan_core PRIVATE -Wall $<$<CONFIG:>:-O2>)
 target_include_directories(torchplan_core PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(torchplan_core PUBLIC cxx_std_17)
@@ -30,6 +30,6 @@ endfunction()
 
 add_kernel_set(baseline $<$<BOOL:${TORCHPLAN_WIDE}>:-DTORCHPLAN_WIDE>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernel_set(avx2 -mavx2 -mfma -mf16c -mtune=haswell)
-  add_kernel_set(avx512 -mavx512f -mavx512bw -mfma -mtune=skylake-avx512)
+  add_kernel_set(avx2 -mavx2 -mfma -mf16c $<$<CXX_COMPILER_ID:GNU>:-mtune=haswell>)
+  add_kernel_set(avx512 -mavx512f -mavx512bw -mfma $<$<CXX_COMPILER_ID:GNU>:-mtune=skylake-avx512>)
 endif()

@@ -1,8 +1,5 @@
 // Helpers that gain nothing from vectors.
-#include <unistd.h>
-
 #include <algorithm>
-#include <cstdio>
 #include <cstring>
 
 #include "core.h"
@@ -34,27 +31,6 @@ std::uint64_t checksum_at(const void* data, Index width, const Index* offsets, I
 
 namespace {
 
-// Linux lists the hardware threads of a core as "0" or as "0,4" or "0-1".
-bool cores_are_shared() {
-  std::FILE* file = std::fopen("/sys/devices/system/cpu/cpu0/topology/thread_siblings_list", "r");
-  if (!file) return false;
-  char list[32] = "";
-  const bool several = std::fgets(list, sizeof list, file) && std::strpbrk(list, ",-");
-  std::fclose(file);
-  return several;
-}
-
-Caches find_caches() {
-  Index first = 0, second = 0;
-#if defined(_SC_LEVEL2_CACHE_SIZE)
-  first = sysconf(_SC_LEVEL1_DCACHE_SIZE), second = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-  if (first < 16 << 10) first = 32 << 10;
-  if (second < 128 << 10) second = 512 << 10;
-  const Index share = sizeof(float) * (cores_are_shared() ? 2 : 1);
-  return {first / share, second / share};
-}
-
 bool flush_here(bool on) {
 #if defined(__x86_64__)
   constexpr unsigned kBits = 0x8040;  // results, and operands
@@ -73,11 +49,6 @@ bool flush_here(bool on) {
 }
 
 }  // namespace
-
-Caches caches() {
-  static const Caches found = find_caches();
-  return found;
-}
 
 bool flush_denormals(bool on, Threads threads) {
   const bool before = flush_here(on);

@@ -174,13 +174,7 @@ TORCHPLAN_INLINE V activation_gradient(V grad, V x, Vec low, Vec high) {
 
 // Dropout's factors for up to a vector of elements.
 TORCHPLAN_INLINE Vec where_kept(const bool* keep, Index count, float scale) {
-  IntVec flags = {};
-  if (count >= kLanes) {
-    flags = load_bytes(reinterpret_cast<const unsigned char*>(keep));
-  } else {
-    for (int lane = 0; lane < count; ++lane) flags[lane] = keep[lane];
-  }
-  return flags == 0 ? Vec{} : splat(scale);
+  return load_flags(keep, count) == 0 ? Vec{} : splat(scale);
 }
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -79,13 +79,7 @@ class Mask {
     return load_up_to(from, count);
   }
   static TORCHPLAN_INLINE Vec load_biases(const Flag* from, Index count) {
-    IntVec flags = {};
-    if (count >= kLanes) {
-      flags = load_bytes(from);
-    } else {
-      for (int lane = 0; lane < count; ++lane) flags[lane] = from[lane];
-    }
-    return flags == 0 ? splat(kHidden) : Vec{};
+    return load_flags(from, count) == 0 ? splat(kHidden) : Vec{};
   }
 
   template <class Element>

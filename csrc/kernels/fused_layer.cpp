@@ -304,7 +304,8 @@ void Pass::finish_means() const {
 Pixels<const float> Pass::output_gradient(const FusedGradients& grads, const Chunk& chunk,
                                           const Scratch& scratch) const {
   const Index first = out_.first_pixel(chunk.out.begin), channels = out_.channels;
-  const auto [data, stride] = grads.output;
+  const float* data = grads.output.data;
+  const Index stride = grads.output.stride;
   const bool changes = grads.statistics || (convolves(layer_) && stride != channels);
   float* total =
       layer_.kernel == Kernel::kNone ? grads.wanted.input + first * channels : scratch.grad;

@@ -26,9 +26,10 @@ TORCHPLAN_INLINE Halves to_halves(Vec x, IntVec& changed) {
   const IntVec size = (IntVec)x & 0x7fffffff;
   const Vec shifted = (Vec)size + 0.5f;  // whose last place is that of a denormal
   const IntVec lost = size < kLeastHalf ? (IntVec)(shifted - 0.5f) ^ size : size & 0x1fff;
-  changed |= size > kLargestHalf ? size < kInfinite : lost;
+  const IntVec is_finite = (IntVec)(size < kInfinite), is_nan = (IntVec)(size > kInfinite);
+  changed |= size > kLargestHalf ? is_finite : lost;
   IntVec half = size < kLeastHalf ? (IntVec)shifted & 0x3ff : (size >> 13) - (112 << 10);
-  half = size < kInfinite ? half : 0x7c00 | ((size > kInfinite) & 0x200);
+  half = is_finite ? half : 0x7c00 | (is_nan & 0x200);
   return __builtin_convertvector(half | ((IntVec)x >> 16 & 0x8000), Halves);
 }
 

@@ -71,6 +71,15 @@ TORCHPLAN_INLINE IntVec load_bytes(const unsigned char* from) {
 #endif
 }
 
+// Up to a vector of bools. Other lanes are zero.
+TORCHPLAN_INLINE IntVec load_flags(const void* from, Index count) {
+  const auto* bytes = static_cast<const unsigned char*>(from);
+  if (count >= kLanes) return load_bytes(bytes);
+  IntVec flags = {};
+  for (int lane = 0; lane < count; ++lane) flags[lane] = bytes[lane];
+  return flags;
+}
+
 // The first `count` lanes of a vector, or all if there are no more. Loads and stores touch not a
 // byte beyond them, and other lanes load as zero.
 class Lanes {

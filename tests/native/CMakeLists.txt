@@ -4,7 +4,7 @@ project(torchplan_selftest LANGUAGES CXX)
 
 add_subdirectory(../../csrc core)
 add_executable(selftest selftest.cpp)
-target_compile_options(selftest PRIVATE -O2 -Wall -Wextra)
+target_compile_options(selftest PRIVATE -O2 -Wall -Wextra -Wno-missing-field-initializers)
 target_link_libraries(selftest PRIVATE torchplan_core)
 
 add_executable(fuzz EXCLUDE_FROM_ALL fuzz.cpp ../../cpp/src/json.cpp)
