@@ -292,6 +292,25 @@ struct RecurrentKernel {
   void (*run)(const Recurrence&, float* workspace, Threads);
 };
 
+// A function of one tensor. kernels/functions.cpp has them all.
+struct Function {
+  struct Run {
+    const float* input;
+    float* output;
+    Index length;
+    float first, second;  // its arguments
+  };
+  struct Call {
+    const Function* function;
+    Index pixels, channels;
+    bool by_element;  // or else it works along the channels
+    float first, second;
+  };
+
+  const char* name;
+  void (*run)(Run);
+};
+
 // One instruction set's build of every kernel.
 struct KernelSet {
   const char* isa;
@@ -341,6 +360,9 @@ struct KernelSet {
   // A channel shuffle: output[pixel][channel * count + part] = parts[part][pixel][channel].
   void (*interleave)(const Source* parts, Index count, Index pixels, Pixels<float> output, Threads);
   void (*resize)(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
+  const Function* functions;  // the last has no name
+  void (*apply_function)(const Function::Call&, Pixels<const float> input, Pixels<float> output,
+                         Threads);
   void (*layer_norm)(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
   const AttentionKernel* attention;
   void (*rotate)(const RotationShape&, Heads<const float> input, Heads<const float> cosines,

@@ -120,6 +120,12 @@ class Checker {
     arrays({it.weight, it.bias, {}, 0, 0, false}, it.channels);
   }
 
+  void operator()(const op::Function& it) const {
+    require_positive({it.call.pixels, it.call.channels, it.input.stride, it.output.stride});
+    pixels(it.input, kRead, double(it.call.pixels), it.call.channels);
+    pixels(it.output, kWrite, double(it.call.pixels), it.call.channels);
+  }
+
   void operator()(const op::Lookup& it) const {
     require(it.output.stride && (it.residual.stride || !is_there(it.residual)), "a stride is zero");
     require(it.indices.offset == 0, "indices have an offset");

@@ -121,11 +121,16 @@ struct Rotate {
   Heads input, cosines, sines, output;
 };
 
+struct Function {
+  torchplan::Function::Call call;
+  Operand input, output;
+};
+
 }  // namespace op
 
-using Instruction =
-    std::variant<op::Conv, op::Banded, op::Products, op::Gather, op::Pool, op::Elementwise,
-                 op::Interleave, op::Resize, op::LayerNorm, op::Lookup, op::Attention, op::Rotate>;
+using Instruction = std::variant<op::Conv, op::Banded, op::Products, op::Gather, op::Pool,
+                                 op::Elementwise, op::Interleave, op::Resize, op::LayerNorm,
+                                 op::Lookup, op::Attention, op::Rotate, op::Function>;
 
 struct Program {
   const KernelSet* kernels;

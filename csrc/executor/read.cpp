@@ -8,9 +8,9 @@ namespace torchplan {
 namespace {
 
 // In the order of Instruction's alternatives.
-constexpr std::string_view kInstructions[] = {"conv",       "banded",      "products",   "gather",
-                                              "pool",       "elementwise", "interleave", "resize",
-                                              "layer_norm", "lookup",      "attention",  "rotate"};
+constexpr std::string_view kInstructions[] = {
+    "conv",   "banded",     "products", "gather",    "pool",   "elementwise", "interleave",
+    "resize", "layer_norm", "lookup",   "attention", "rotate", "function"};
 static_assert(std::size(kInstructions) == std::variant_size_v<Instruction>);
 
 constexpr std::string_view kTwin = "avx2.";
@@ -51,6 +51,12 @@ class Fields {
       if (std::string_view(set->isa) == "avx512") set = runnable_kernel_sets()[1];
     }
     it = set->*runnable_form(kernel_named(name), *set).in_set;
+  }
+
+  void read(const Function*& it) {
+    const std::string_view name = reader_.name();
+    for (it = kernels_.functions; it->name && it->name != name;) ++it;
+    if (!it->name) malformed("a function has no kernel");
   }
 
   void read(Buffer& it) { up_to(Place::kConstant, it.place), all(it.at); }
@@ -121,6 +127,11 @@ class Fields {
   void read(op::Rotate& it) {
     all(it.shape.batch, it.shape.heads, it.shape.positions, it.shape.depth);
     all(it.input, it.cosines, it.sines, it.output);
+  }
+  void read(op::Function& it) {
+    Function::Call& call = it.call;
+    all(call.function, call.pixels, call.channels, call.by_element, call.first, call.second);
+    all(it.input, it.output);
   }
 
   Reader& reader_;

@@ -84,6 +84,10 @@ class Executor {
         {at(it.input), it.input.stride}, pixels(it.output), threads_);
   }
 
+  void operator()(const op::Function& it) const {
+    kernels_.apply_function(it.call, {at(it.input), it.input.stride}, pixels(it.output), threads_);
+  }
+
   void operator()(const op::Lookup& it) const {
     const Lookup lookup = {it.pixels,
                            it.channels,

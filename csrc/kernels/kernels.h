@@ -18,6 +18,7 @@ extern const BandedKernel kBanded;
 extern const FusedKernel kFusedLayer;
 extern const AttentionTrainingKernel kAttentionTraining;
 extern const RecurrentKernel kRecurrent;
+extern const Function kFunctions[];
 
 template <class Kernel, bool RunsInBands = false>
 constexpr ConvKernel kEntry = {Kernel::packed_size, Kernel::pack,     Kernel::workspace_size,
@@ -40,6 +41,8 @@ bool look_up(const Lookup&, Pixels<const float> residual, Pixels<float> output, 
 void resize(const Resize&, Pixels<const float> input, Pixels<float> output, Threads);
 void rotate(const RotationShape&, Heads<const float> input, Heads<const float> cosines,
             Heads<const float> sines, Heads<float> output, Threads);
+void apply_function(const Function::Call&, Pixels<const float> input, Pixels<float> output,
+                    Threads);
 void layer_norm(const LayerNorm&, Pixels<const float> input, Pixels<float> output, Threads);
 
 }  // namespace torchplan::TORCHPLAN_ISA

@@ -29,6 +29,7 @@ constexpr KernelSet kKernels = [] {
   set.gather = gather_all, set.transpose = transpose, set.checksum = checksum;
   set.elementwise = elementwise, set.interleave = interleave;
   set.resize = resize, set.layer_norm = layer_norm, set.look_up = look_up;
+  set.functions = kFunctions, set.apply_function = apply_function;
   set.attention = &kAttention, set.rotate = rotate;
   set.product = &kProduct, set.strassen_product = &kStrassenProduct;
   set.int16 = &kInt16, set.int16_vnni = &kInt16Vnni, set.int8 = &kInt8, set.int8_vnni = &kInt8Vnni;

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from torchplan.graph.functions import Arguments
 from torchplan.graph.sizes import Dims
 from torchplan.native.pointwise import Activation
 from torchplan.problem import Shape
@@ -170,6 +171,14 @@ class LayerNorm(Op):
     bias: Value | None
     epsilon: float
     centres: bool = True
+
+
+@dataclass(eq=False)
+class Function(Op):
+    """A row of functions.py."""
+
+    kernel: str
+    arguments: Arguments
 
 
 @dataclass(eq=False)

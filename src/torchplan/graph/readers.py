@@ -18,6 +18,7 @@ from torch.fx.node import map_arg
 
 from torchplan.graph import composites
 from torchplan.graph.facts import facts_of
+from torchplan.graph.functions import FUNCTIONS
 from torchplan.graph.ops import (
     ADD,
     DIVIDE,
@@ -30,6 +31,7 @@ from torchplan.graph.ops import (
     BatchNorm,
     Cat,
     Dropout,
+    Function,
     Join,
     LayerNorm,
     Lookup,
@@ -52,6 +54,7 @@ Reader = Callable[..., Op | None]
 _READERS: dict[Any, Reader] = {}
 _SPACES = (torch, F, private.built_in_functional, operator)
 _MOST_AXES = 6  # csrc/core.h's
+_SHORT_AXIS = 8  # below which torch is faster, with its vectors across the other axes
 
 
 _ANY_SIZES: set[Reader] = set()  # these take a Size for an int
@@ -389,6 +392,21 @@ def _rms_norm(input: Value, normalized_shape: Any, weight: Any = None, eps: Any 
 
 
 _READERS[composites.rms_norm] = lambda input, epsilon: LayerNorm(input, None, None, epsilon, False)
+
+
+def _function(name: str, input: Value, *arguments: Any, **keywords: Any) -> Op | None:
+    given = FUNCTIONS[name](*arguments, **keywords)
+    if given is None or not (input.shape and all(map(_is_number, given[1:]))):
+        return None
+    if given.axis is None:
+        return Function(input, name, given)
+    axis = given.axis % len(input.shape)  # a TypeError for several
+    fits = input.shape[axis] >= _SHORT_AXIS
+    return Function(input, name, given._replace(axis=axis)) if fits else None
+
+
+for _name in FUNCTIONS:
+    _reads(_name)(functools.partial(_function, _name))
 
 # Calls that the executor lacks, and that are made once where they are on weights alone.
 _CONSTANT_ONLY = spellings("rsqrt sqrt reciprocal exp neg pow interpolate matmul norm _weight_norm")

@@ -32,6 +32,7 @@ _EMITTERS: dict[type, Callable[[Lowering, Group], View]] = {
     ops.Pad: moves.pad,
     ops.Resize: moves.resize,
     ops.LayerNorm: layers.layer_norm,
+    ops.Function: layers.function,
     ops.Lookup: layers.look_up,
 }
 

@@ -88,6 +88,18 @@ def layer_norm(lowering: Lowering, group: Group) -> View:
     return output
 
 
+def function(lowering: Lowering, group: Group) -> View:
+    op, shape = group.op, group.input.shape
+    assert isinstance(op, ops.Function)
+    along, *numbers = op.arguments
+    axis = lowering.view_of(op.input).innermost() if along is None else along
+    views = (lowering.pixels(op.input, axis), lowering.target(op.result, axis))
+    sizes = (math.prod((*shape[:axis], *shape[axis + 1 :])), shape[axis], along is None)
+    operands = [lowering.builder.operand(view, axis) for view in views]
+    lowering.emit("function", (op.kernel, *sizes, *map(float, numbers), *operands), group)
+    return views[1]
+
+
 def look_up(lowering: Lowering, group: Group) -> View:
     op, axis, operand = group.op, group.axis, lowering.builder.operand
     assert isinstance(op, ops.Lookup) and axis is not None
