@@ -4,12 +4,12 @@ import contextlib
 import copy
 import copyreg
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
 import msgspec
-from torch import Tensor, nn
+from torch import nn
 
 from torchplan.attaching.entry import Entry, entry_behind
 from torchplan.capture.graphs import Graphs
@@ -63,13 +63,6 @@ class AttachedRouter(Router):
         router.role, router.post = msgspec.structs.replace(self.role, captures=False), self.post
         set_entries(replica, router, set(_entries(module)))
         return replica
-
-    def converted(self, convert: Callable[[Tensor], Tensor]) -> None:
-        from torchplan.attaching import placing  # which attaches routers, and so imports this file
-
-        module = self.layer.module()
-        assert module is not None
-        placing.follow(module, convert)
 
     def scriptable_module(self) -> nn.Module:
         twin = self.stock_twin()

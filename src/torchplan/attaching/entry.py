@@ -7,13 +7,14 @@ is the original's.
 import functools
 import inspect
 from collections.abc import Callable
-from types import MethodType
+from types import FunctionType, MethodType
 from typing import Any
 
 from torch import Tensor, is_grad_enabled, nn, strided
+from torch.compiler import is_dynamo_compiling
 
 from torchplan.attaching import scope, transformers
-from torchplan.attaching.doorway import doorway_for
+from torchplan.attaching.traced import traced
 from torchplan.candidates import operation_of
 from torchplan.capture.graphs import Graphs
 from torchplan.compiling import capturing
@@ -27,6 +28,22 @@ from torchplan.runtime.patches import none_patched, unroutable
 from torchplan.runtime.repeat import can_repeat
 from torchplan.runtime.router import Router, traits
 from torchplan.runtime.standins import Held, in_new_region
+
+
+def _template(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A call of the model arrives here, with the entry for `self`."""
+    if is_dynamo_compiling():
+        return traced(self, args, kwargs)
+    return self.enter(args, kwargs)
+
+
+@functools.lru_cache(maxsize=1024)
+def _function_for(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """torch.compile counts recompilations by code object, so each method gets one of its own."""
+    function = FunctionType(_template.__code__.replace(co_name=name), _template.__globals__)
+    functools.update_wrapper(function, method, updated=())
+    function.__name__ = name
+    return function
 
 
 class Entry:
@@ -53,7 +70,7 @@ class Entry:
         return module
 
     def bound(self) -> MethodType:
-        return MethodType(doorway_for(getattr(type(self._alive()), self.name), self.name), self)
+        return MethodType(_function_for(getattr(type(self._alive()), self.name), self.name), self)
 
     def __getattr__(self, name: str) -> MethodType:
         if name != self.__dict__.get("name"):
@@ -107,8 +124,9 @@ class Entry:
 
     def _convert(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         result = self._call_stock((fn, *args), kwargs)
-        if all(args) and kwargs.get("recurse", True):
-            self.router.converted(fn)
+        placed = self.router.post
+        if all(args) and kwargs.get("recurse", True) and placed and placed.follow:
+            placed.follow(self._alive(), fn)
         return result
 
     def _run(

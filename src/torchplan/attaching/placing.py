@@ -48,7 +48,7 @@ def _targets(model: nn.Module, placement: Placement) -> moving.Targets:
 def _assign_posts(model: nn.Module, layers: wiring.Layers, placement: Placement) -> None:
     modules = wiring.named_layers(model)
     replaced = {name for name, module in modules.items() if wiring.is_replaced(module)}
-    posts = posting.posts_for(modules, placement, replaced)
+    posts = posting.posts_for(modules, placement, replaced, follow)
     for name, module in modules.items():
         if name in posts or router_of(module):
             (router_of(module) or attach(module, layers[name])).post = posts.get(name)

@@ -25,6 +25,7 @@ Arguments = tuple[Any, ...]
 Keywords = dict[str, Any]
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 Run = Callable[[Arguments, Keywords, Wrap | None], Any]  # calls a method, wrapped if need be
+Follow = Callable[[nn.Module, Callable[[Tensor], Tensor]], None]  # told of a call such as `to`
 
 _LENGTHS = re.compile(r"(^|_)(len|lens|length|lengths)$")
 
@@ -45,6 +46,7 @@ class Post(msgspec.Struct, frozen=True, kw_only=True):
     spans: bool = False  # its descendants are on several devices
     order: tuple[torch.device, ...] = ()
     placement: Placement | None = None  # on the module that was placed
+    follow: Follow | None = None
 
 
 class _Visit:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchplan.choice import Placement
 from torchplan.placement import reading
-from torchplan.placement.post import CONVERT, Post
+from torchplan.placement.post import CONVERT, Follow, Post
 
 Methods = dict[str, frozenset[str]]  # for each module
 
@@ -50,7 +50,7 @@ def anchors(modules: dict[str, nn.Module], devices: dict[str, str]) -> dict[str,
 
 
 def posts_for(
-    modules: dict[str, nn.Module], placement: Placement, replaced: set[str]
+    modules: dict[str, nn.Module], placement: Placement, replaced: set[str], follow: Follow
 ) -> dict[str, Post]:
     """`replaced` names the modules on which other code has put a forward method."""
     devices = {name: placement.device_of(name) for name in modules}
@@ -73,6 +73,7 @@ def posts_for(
             splits = spanning and name not in replaced
             posts[name] = Post(
                 device=torch.device(devices[name]),
+                follow=follow,
                 anchor=paths.get(name, ()),
                 methods=methods,
                 plain=callable_[name] - landing[name],

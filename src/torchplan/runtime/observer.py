@@ -1,6 +1,6 @@
 """What a layer is told about a call, what it makes of it, and who may take part."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from torchplan.candidate import Candidate, Kernel
 from torchplan.choice import Choice
@@ -9,8 +9,7 @@ from torchplan.planning.solver import Solver
 from torchplan.problem import Problem
 from torchplan.timing import Conditions
 
-if TYPE_CHECKING:
-    from torchplan.runtime.layer import Layer
+Layer = Any  # runtime.layer's, which has an observer
 
 
 class Arrival(NamedTuple):
@@ -40,33 +39,33 @@ class Observer:
     cuts_programs = False  # a graph makes each of its calls by itself
 
     def choose(
-        self, layer: "Layer", problem: Problem, arrival: Arrival, operands: Operands
+        self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
     ) -> Choice | None:
         """A choice to take the place of the plan's."""
         return None
 
-    def watch(self, layer: "Layer", step: Step, operands: Operands) -> Solver:
+    def watch(self, layer: Layer, step: Step, operands: Operands) -> Solver:
         return step.solver
 
-    def absorbed(self, layer: "Layer", problem: Problem, calls: int = 0) -> None:
+    def absorbed(self, layer: Layer, problem: Problem, calls: int = 0) -> None:
         """A call that has become part of another, with no candidate of its own. Programs count
         their `calls` later."""
 
-    def entered(self, layer: "Layer", reason: str) -> None:
+    def entered(self, layer: Layer, reason: str) -> None:
         """A module runs as a graph, unless there is a reason why not."""
 
-    def left_outside(self, root: "Layer", layer: "Layer", op: str, reason: str) -> None:
+    def left_outside(self, root: Layer, layer: Layer, op: str, reason: str) -> None:
         """A call in the graph of `root` that stays a torch call."""
 
-    def host_call(self, layer: "Layer", op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def host_call(self, layer: Layer, op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Makes such a call, unless it is a planned one."""
         return func(*args, **kwargs)
 
     def program_ran(self, layers: Any, lowered: Any, seconds: list[float]) -> None:
         """With the time of each instruction."""
 
-    def left_to_stock(self, layer: "Layer", op: str, first: Any, reason: str, gated: bool) -> None:
+    def left_to_stock(self, layer: Layer, op: str, first: Any, reason: str, gated: bool) -> None:
         """A call that the gate kept from us, or else one that is no problem of ours."""
 
-    def other_call(self, layer: "Layer", func: Any, args: Any, kwargs: Any) -> Any:
+    def other_call(self, layer: Layer, func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)

@@ -2,7 +2,6 @@
 
 import operator
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -71,9 +70,6 @@ class Router:
     def stock_twin(self) -> Any:
         """A shallow copy of the module that has nothing of ours."""
         raise NotImplementedError
-
-    def converted(self, convert: Callable[[Tensor], Tensor]) -> None:
-        """Told when a call such as `to` has been through every weight of a placed model."""
 
     def forget_routes(self) -> None:
         self._routes.clear()
