@@ -11,9 +11,7 @@ def prefix_path() -> str:
     folders = (here / "cpp", here.parent.parent / "cpp")  # installed, or in a checkout
     found = [folder for folder in folders if (folder / "torchplanConfig.cmake").is_file()][:1]
     if not found:
-        raise Error(
-            "This installation of torchplan lacks its C++ sources. Install a wheel, or with a compiler."
-        )
+        raise Error("torchplan was installed without its C++ core. Install a wheel.")
     torch = importlib.util.find_spec("torch")
     return ";".join([str(found[0]), *(torch.submodule_search_locations or () if torch else ())])
 
