@@ -63,12 +63,14 @@ def hollow_resnet50() -> nn.Module:
 
 def whole_model() -> None:
     stock, x = hollow_resnet50(), torch.randn(1, 1, 2, 2)
-    torchplan.pin(routed := copy.deepcopy(stock), nn.Conv2d, "passthrough")
-    seconds = harness.in_turn({"stock": lambda: stock(x), "routed": lambda: routed(x)}, turns=1000)
-    added = seconds["routed"] / seconds["stock"] - 1
+    torchplan.pin(dispatched := copy.deepcopy(stock), nn.Conv2d, "passthrough")
+    seconds = harness.in_turn(
+        {"stock": lambda: stock(x), "dispatched": lambda: dispatched(x)}, turns=1000
+    )
+    added = seconds["dispatched"] / seconds["stock"] - 1
     print(
         f"\nresnet50 with empty kernels: {1e3 * seconds['stock']:.2f} ms, "
-        f"{added:+.1%} with every convolution routed."
+        f"{added:+.1%} with every convolution dispatched."
     )
 
 
@@ -81,8 +83,8 @@ def main() -> None:
         "stock": lambda layer: None,
         "left on stock": pinned_to("torch"),
         "left on stock, in a model with scopes": in_scoped_model,
-        "routed to stock's own kernel": pinned_to("passthrough"),
-        "routed to our kernel, with the check of packed weights": pinned_to("direct"),
+        "dispatched to stock's own kernel": pinned_to("passthrough"),
+        "dispatched to our kernel, with the check of packed weights": pinned_to("direct"),
     }
     contenders = {}
     for name, set_up in set_ups.items():

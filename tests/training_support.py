@@ -8,7 +8,7 @@ from support import assert_close, gradients
 from torch import nn
 
 import torchplan
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.runtime.layer import Layer
 
 
@@ -26,7 +26,7 @@ def as_graphs(model, convolutions="direct.pixels"):
             alone = module.groups == module.in_channels == module.out_channels
             torchplan.pin(model, name, "depthwise" if alone else convolutions)
     with mock.patch.object(Layer, "wants_training_graph", lambda _: True):
-        wiring.install(model, wiring.layers_of(model))
+        installation.install(model, installation.layers_of(model))
     return model, stock
 
 

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from support import Call, assert_close
 
 import torchplan
-from torchplan.attaching.attach import router_of
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.candidate import belongs
 from torchplan.candidates import OPERATIONS
 from torchplan.native import extension, private
@@ -112,7 +112,7 @@ def test_candidate_keeps_its_promise(monkeypatch, op, name, direction, device, i
         raise
 
     if name != "torch":
-        checks = router_of(model).layer._checks
+        checks = dispatcher_of(model).layer._checks
         assert any(key[0].direction == direction and belongs(key[2], name) for key in checks)
     wide = [each.cpu().double().contiguous() for each in tensors]
     expected_outputs, expected_gradients = results(call.function, wide, backward)
@@ -157,7 +157,7 @@ def test_narrow_candidate_keeps_its_promise(monkeypatch, op, name, direction, de
         assume(FAULT.search(str(error)) or "only stock" in str(error))
         raise
 
-    assert any(key[2] == name for key in router_of(model).layer._checks)
+    assert any(key[2] == name for key in dispatcher_of(model).layer._checks)
     wide = [each.cpu().double() for each in tensors]
     terms = call.function(*(each.square() for each in wide)).max().sqrt()
     error = (actual.cpu() - call.function(*wide)).abs().max()

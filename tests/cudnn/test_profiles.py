@@ -9,7 +9,7 @@ from cudnn_support import needs_cudnn
 from torch import nn
 
 import torchplan
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.choice import Choice
 from torchplan.explaining.dry_run import sites_of
 from torchplan.native.cudnn import gpu, library, profiles
@@ -109,7 +109,7 @@ def test_a_plans_rules_are_applied(run):
 def test_a_plans_engines_are_shown_and_those_that_cudnn_refuses_are_reported(run):
     model = nn.Sequential(nn.Conv2d(3, 16, 3), nn.ReLU(), nn.ConvTranspose2d(16, 8, 2, 2))
     sites = sites_of(model.eval(), lambda it: it(torch.ones(1, 3, 8, 8)))
-    with wiring.editing(model) as layers:
+    with installation.editing(model) as layers:
         for (name, problem), engine in zip(sites, ("cudnn.e0", "cudnn.e9999"), strict=True):
             layers[name].plan.choices[problem] = Choice(engine)
     torchplan.plan_of(model).save("plan.json")

@@ -12,7 +12,7 @@ from support import Call, assert_close, conv, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.attaching.attach import router_of
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.graph.sizes import Sizes, decoded
 from torchplan.graph.strided import Strided
 
@@ -131,7 +131,7 @@ def test_each_range_of_sizes_keeps_its_own_choice(native_calls):
     model = nn.Sequential(nn.Linear(32, 32), nn.ReLU()).eval()
     torchplan.pin(model, "*", "gemm")
     tune_regardless(model, torch.randn(2, 4, 32), torch.randn(2, 400, 32))
-    choices = router_of(model[0]).layer.plan.choices
+    choices = dispatcher_of(model[0]).layer.plan.choices
     for problem, name in zip(
         sorted(choices, key=lambda it: it.rows), ["gemm.rows", "gemm.adaptive"], strict=True
     ):

@@ -14,7 +14,7 @@ from support import assert_close, conv, image, python, ran, small_cnn, tune_rega
 from torch import nn
 
 import torchplan
-from torchplan.attaching.attach import router_of
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.native import private
 from torchplan.planning import bench
 
@@ -27,7 +27,7 @@ def wide():
 def smallest_limit(model, x, **options):
     with pytest.raises(torchplan.RuleError, match=r"layer '\d.*' needs [\d.]+ .iB") as refusal:
         torchplan.tune(model, x, max_memory=1, **options)
-    assert all(router_of(module) is None for module in model.modules())
+    assert all(dispatcher_of(module) is None for module in model.modules())
     return int(re.search(r"smallest max_memory that would work is (\d+)", str(refusal.value))[1])
 
 

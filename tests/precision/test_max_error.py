@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchplan
 from torchplan.accuracy import relative_error
-from torchplan.attaching.attach import router_of
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.native import extension
 from torchplan.planning.bench import Bench
 from torchplan.tuning import verdict
@@ -300,7 +300,7 @@ def test_bad_arguments_leave_the_model_as_it_was(options, complaint):
     model = Branches()
     with pytest.raises(torchplan.UsageError, match=complaint):
         torchplan.tune(model, *inputs(), **options)
-    assert router_of(model) is None
+    assert dispatcher_of(model) is None
 
 
 def test_a_bound_is_for_one_module_alone():

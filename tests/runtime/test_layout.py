@@ -20,7 +20,7 @@ from support import (
 from torch import nn
 
 import torchplan
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.runtime.standins import Held
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
@@ -35,7 +35,7 @@ def surprised_by(use, in_graph=False):
         return self.second(y) if self.use is None else self.use(self, x, y)
 
     model, stock = pinned(Call(forward, first=conv(), second=conv(), use=None).eval(), "fused")
-    with wiring.editing(model) as layers:
+    with installation.editing(model) as layers:
         layers[""].plan.uncaptured = "" if in_graph else "this is a test of held tensors"
     model.use = stock.use = use
     return model, stock

@@ -175,7 +175,7 @@ def test_computed_weights_never_meet_an_old_packing():
 @torch.no_grad()
 def test_replaced_weights_are_let_go():
     model, _ = pinned(conv(CHANNELS).eval())
-    layer = torchplan.attaching.attach.router_of(model).layer
+    layer = torchplan.attaching.attach.dispatcher_of(model).layer
     model(image(CHANNELS, 6))
     one = layer.packed.nbytes()
     for _ in range(5):

@@ -1,4 +1,4 @@
-"""A repeated call skips the router, and must still see all that the router would."""
+"""A repeated call skips the dispatcher, and must still see all that the dispatcher would."""
 
 import copy
 import gc
@@ -12,7 +12,7 @@ from torch import nn
 from torch.autograd import forward_ad
 
 import torchplan
-from torchplan.runtime.router import Router
+from torchplan.runtime.dispatcher import Dispatcher
 
 pytestmark = pytest.mark.native
 
@@ -42,7 +42,7 @@ def pair():
 def test_it_skips_the_router(pair, monkeypatch):
     (model, stock), inputs = pair, [image(), image(side=5)]
     [*map(model, inputs)]
-    monkeypatch.setattr(Router, "dispatch", None)
+    monkeypatch.setattr(Dispatcher, "dispatch", None)
     assert_close([*map(model, inputs)], [*map(stock, inputs)])
 
 

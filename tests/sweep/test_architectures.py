@@ -11,7 +11,7 @@ from support import tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.attaching.attach import router_of
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.trees import tensors_in
 
 pytestmark = pytest.mark.sweep
@@ -109,7 +109,7 @@ def step(model, x):
 
 
 def assert_same_answers(model, stock, x):
-    for _ in range(2):  # some calls are fused only once their route is known
+    for _ in range(2):  # some calls are fused only once their cached call is known
         (ours, our_strides), (theirs, strides) = outputs(model, x), outputs(stock, x)
         assert (ours - theirs).abs().max() <= 1e-4 * theirs.abs().max() and our_strides == strides
 
@@ -126,7 +126,7 @@ def test_architecture(make, name, tmp_path):
     torchplan.apply(applied, tmp_path / "plan.json", on_miss="error")
     assert torch.equal(outputs(applied, x)[0], outputs(model, x)[0])
     torchplan.reset(applied)
-    assert not any(map(router_of, applied.modules()))
+    assert not any(map(dispatcher_of, applied.modules()))
     assert torch.equal(outputs(applied, x)[0], outputs(stock, x)[0])
 
     # Rounding flips a few ReLUs. Stock's own change under as small a nudge says how much that is.

@@ -13,7 +13,7 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching import scope
-from torchplan.attaching.attach import router_of
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.native import private
 
 
@@ -117,7 +117,7 @@ def test_every_form_of_example(example):
 def test_several_examples_give_several_shapes():
     torchplan.tune(model := conv().eval(), image(side=8), image(side=20))
     # A printed plan has one line for both if the same candidate wins.
-    plan = " ".join(map(str, router_of(model).layer.plan.choices))
+    plan = " ".join(map(str, dispatcher_of(model).layer.plan.choices))
     assert "2x8x8x8" in plan and "2x8x20x20" in plan
 
 
@@ -203,13 +203,13 @@ def test_a_stock_kernel_over_the_limit_never_runs(monkeypatch):
     expected = model(x)
     conv2d = F.conv2d
 
-    def only_if_routed(*args):
+    def only_if_dispatched(*args):
         assert scope.any_scope()
         return conv2d(*args)
 
     for name in ("convolution", "conv2d"):
         monkeypatch.setattr(torch, name, None)
-    monkeypatch.setattr(F, "conv2d", only_if_routed)
+    monkeypatch.setattr(F, "conv2d", only_if_dispatched)
     monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     plan = torchplan.tune(model, x, max_workspace="1MiB")
     assert plan.outcome.before is None and "stock not run" in str(plan.outcome)

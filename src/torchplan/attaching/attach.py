@@ -1,4 +1,4 @@
-"""Puts a router and entries in a module's `__dict__`, takes them out, and sees to copies."""
+"""Puts a dispatcher and wrappers in a module's `__dict__`, takes them out, and sees to copies."""
 
 import contextlib
 import copy
@@ -11,18 +11,18 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from torchplan.attaching.entry import Entry, entry_behind
+from torchplan.attaching.wrapper import MethodWrapper, wrapper_behind
 from torchplan.capture.graphs import Graphs
 from torchplan.placement.post import Post
+from torchplan.runtime.dispatcher import DISPATCHER, Dispatcher, Flags
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.packed import PackedWeights
-from torchplan.runtime.router import ROUTER, Flags, Router
 
 
-class AttachedRouter(Router):
-    """A router that follows its module into copies.
+class AttachedDispatcher(Dispatcher):
+    """A dispatcher that follows its module into copies.
 
-    Shallow copies would share our entries, and so run on the original's weights. Each way of
+    Shallow copies would share our wrappers, and so run on the original's weights. Each way of
     making one is taken over, and starts from a twin of the module that has nothing of ours.
     """
 
@@ -38,16 +38,16 @@ class AttachedRouter(Router):
 
     def _blueprint(self) -> tuple[Any, ...]:
         layer, module = self.layer, self.layer.module()
-        entries = _entries(module) if module is not None else {}
-        names = [name for name, entry in entries.items() if entry.foreign is None]
-        return layer.name, layer.plan, layer.settings, self.role, names, self.post
+        wrappers = _wrappers(module) if module is not None else {}
+        names = [name for name, wrapper in wrappers.items() if wrapper.foreign is None]
+        return layer.name, layer.plan, layer.settings, self.flags, names, self.post
 
     def reduce_module(self, protocol: int) -> Any:
         reduced = self.stock_twin().__reduce_ex__(protocol)
         constructor, arguments, state, *rest = reduced
         if constructor is copyreg.__newobj__:  # type: ignore[attr-defined]
             constructor = _blank  # pickle reserves that one for itself
-        wrapped = {k: e.bound() for k, e in _entries(self.layer.module()).items() if e.foreign}
+        wrapped = {k: e.bound() for k, e in _wrappers(self.layer.module()).items() if e.foreign}
         state = state | wrapped if isinstance(state, dict) else state
         return _rebuild, (constructor, arguments, self._blueprint()), state, *rest
 
@@ -59,9 +59,12 @@ class AttachedRouter(Router):
                 vars(replica)[name] = MethodType(value.__func__, replica)
         layer = copy.copy(self.layer)
         layer.module, layer.packed = weakref.ref(replica), PackedWeights()
-        router = attach(replica, layer)
-        router.role, router.post = msgspec.structs.replace(self.role, captures=False), self.post
-        set_entries(replica, router, set(_entries(module)))
+        dispatcher = attach(replica, layer)
+        dispatcher.flags, dispatcher.post = (
+            msgspec.structs.replace(self.flags, captures=False),
+            self.post,
+        )
+        set_wrappers(replica, dispatcher, set(_wrappers(module)))
         return replica
 
     def scriptable_module(self) -> nn.Module:
@@ -84,86 +87,98 @@ def _rebuild(constructor: Any, arguments: tuple[Any, ...], blueprint: tuple[Any,
     return module
 
 
-def _revive(module: nn.Module, blueprint: tuple[Any, ...]) -> Router:
-    if router := router_of(module):
-        return router
-    name, plan, settings, role, names, post = blueprint
-    router = attach(module, Layer(module, name, plan.copy(), settings))
-    router.role, router.post = role, post
-    set_entries(module, router, set(names))
-    return router
+def _revive(module: nn.Module, blueprint: tuple[Any, ...]) -> Dispatcher:
+    if dispatcher := dispatcher_of(module):
+        return dispatcher
+    name, plan, settings, flags, names, post = blueprint
+    dispatcher = attach(module, Layer(module, name, plan.copy(), settings))
+    dispatcher.flags, dispatcher.post = flags, post
+    set_wrappers(module, dispatcher, set(names))
+    return dispatcher
 
 
-def router_of(module: nn.Module) -> Router | None:
-    router = vars(module).get(ROUTER)
-    return router if router and router.layer.module() is module else None
+def dispatcher_of(module: nn.Module) -> Dispatcher | None:
+    dispatcher = vars(module).get(DISPATCHER)
+    return dispatcher if dispatcher and dispatcher.layer.module() is module else None
 
 
 def post_of(module: nn.Module) -> Post | None:
-    router = router_of(module)
-    return router.post if router else None
+    dispatcher = dispatcher_of(module)
+    return dispatcher.post if dispatcher else None
 
 
-def _entries(module: Any) -> dict[str, Entry]:
+def _wrappers(module: Any) -> dict[str, MethodWrapper]:
     """Ours, unless other code has wrapped them since."""
-    found = ((n, entry_behind(it)) for n, it in vars(module).items() if type(it) is MethodType)
-    return {name: entry for name, entry in found if entry and entry.name == name}
+    found = ((n, wrapper_behind(it)) for n, it in vars(module).items() if type(it) is MethodType)
+    return {name: wrapper for name, wrapper in found if wrapper and wrapper.name == name}
 
 
-def attach(module: nn.Module, layer: Layer) -> Router:
-    router = AttachedRouter(layer)
-    methods = (router.reduce_module, router.replicate_module, router.scriptable_module)
-    vars(module).update(zip(AttachedRouter.COPYING, methods, strict=True), **{ROUTER: router})
-    return router
+def attach(module: nn.Module, layer: Layer) -> Dispatcher:
+    dispatcher = AttachedDispatcher(layer)
+    methods = (dispatcher.reduce_module, dispatcher.replicate_module, dispatcher.scriptable_module)
+    vars(module).update(
+        zip(AttachedDispatcher.COPYING, methods, strict=True), **{DISPATCHER: dispatcher}
+    )
+    return dispatcher
 
 
-def set_entries(module: nn.Module, router: Router | None, names: set[str]) -> None:
+def set_wrappers(module: nn.Module, dispatcher: Dispatcher | None, names: set[str]) -> None:
     state = vars(module)
-    for name, entry in _entries(module).items():
-        if name not in names or entry.router is not router:
+    for name, wrapper in _wrappers(module).items():
+        if name not in names or wrapper.dispatcher is not dispatcher:
             del state[name]
-            if entry.foreign:
-                state[name] = entry.foreign
-    for name in names - _entries(module).keys():
-        assert router
-        state[name] = Entry(router, name, state.get(name)).bound()
+            if wrapper.foreign:
+                state[name] = wrapper.foreign
+    for name in names - _wrappers(module).keys():
+        assert dispatcher
+        state[name] = MethodWrapper(dispatcher, name, state.get(name)).bound()
 
 
 def _strip(module: nn.Module) -> None:
-    set_entries(module, None, set())
-    if vars(module).pop(ROUTER, None):
-        for name in AttachedRouter.COPYING:
+    set_wrappers(module, None, set())
+    if vars(module).pop(DISPATCHER, None):
+        for name in AttachedDispatcher.COPYING:
             vars(module).pop(name, None)
 
 
 def detach(module: nn.Module) -> None:
-    if router := router_of(module):
-        router.role, router.post, router.graphs = Flags(detached=True), None, None
-        router.forget_routes()
-        router.layer.packed.clear()
+    if dispatcher := dispatcher_of(module):
+        dispatcher.flags, dispatcher.post, dispatcher.graphs = Flags(detached=True), None, None
+        dispatcher.forget_calls()
+        dispatcher.layer.packed.clear()
     _strip(module)
 
 
 def is_ours(name: str, value: object) -> bool:
     """Whether an item of a module's `__dict__` is one that we put there."""
-    return name == ROUTER or name in AttachedRouter.COPYING or entry_behind(value) is not None
+    return (
+        name == DISPATCHER
+        or name in AttachedDispatcher.COPYING
+        or wrapper_behind(value) is not None
+    )
 
 
 @contextlib.contextmanager
 def suspended(model: nn.Module, placed: bool = True) -> Iterator[None]:
-    """Stock kernels for a while, with routes and packed weights kept. `placed` keeps posts on."""
-    routers = {module: router for module in model.modules() if (router := router_of(module))}
-    ours = [(vars(m), name, vars(m)[name]) for m in routers for name in _entries(m)]
-    roles = [(router, router.role) for router in routers.values()]
+    """Stock kernels for a while, with cached calls and packed weights kept. `placed` keeps posts on."""
+    dispatchers = {
+        module: dispatcher for module in model.modules() if (dispatcher := dispatcher_of(module))
+    }
+    ours = [(vars(m), name, vars(m)[name]) for m in dispatchers for name in _wrappers(m)]
+    all_flags = [(dispatcher, dispatcher.flags) for dispatcher in dispatchers.values()]
     try:
-        for module, router in routers.items():
-            needed = router.post.methods & _entries(module).keys() if router.post and placed else ()
-            set_entries(module, router, set(needed))
-            router.role = Flags()
+        for module, dispatcher in dispatchers.items():
+            needed = (
+                dispatcher.post.methods & _wrappers(module).keys()
+                if dispatcher.post and placed
+                else ()
+            )
+            set_wrappers(module, dispatcher, set(needed))
+            dispatcher.flags = Flags()
         yield
     finally:
-        for router, role in roles:
-            router.role = role
+        for dispatcher, flags in all_flags:
+            dispatcher.flags = flags
         for state, name, bound in ours:
             state[name] = bound
 
@@ -171,20 +186,24 @@ def suspended(model: nn.Module, placed: bool = True) -> Iterator[None]:
 @contextlib.contextmanager
 def without_graphs(model: nn.Module) -> Iterator[None]:
     """Layer by layer for a while, with captures and programs kept."""
-    routers = [router for module in model.modules() if (router := router_of(module))]
-    roles = [
-        (router, router.role) for router in routers if router.role.captures or router.role.trains
+    dispatchers = [
+        dispatcher for module in model.modules() if (dispatcher := dispatcher_of(module))
+    ]
+    all_flags = [
+        (dispatcher, dispatcher.flags)
+        for dispatcher in dispatchers
+        if dispatcher.flags.captures or dispatcher.flags.trains
     ]
     try:
-        for router, role in roles:
-            router.role = msgspec.structs.replace(role, captures=False, trains=False)
+        for dispatcher, flags in all_flags:
+            dispatcher.flags = msgspec.structs.replace(flags, captures=False, trains=False)
         yield
     finally:
-        for router, role in roles:
-            router.role = role
+        for dispatcher, flags in all_flags:
+            dispatcher.flags = flags
 
 
 def graphs_in(model: nn.Module) -> dict[Layer, Graphs]:
     """Those of the modules that have tried to capture."""
-    routers = (router_of(module) for module in model.modules())
-    return {it.layer: it.graphs for it in routers if it and it.graphs}
+    dispatchers = (dispatcher_of(module) for module in model.modules())
+    return {it.layer: it.graphs for it in dispatchers if it and it.graphs}

@@ -5,8 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from torchplan.attaching import wiring
-from torchplan.attaching.attach import attach, post_of, router_of
+from torchplan.attaching import installation
+from torchplan.attaching.attach import attach, dispatcher_of, post_of
 from torchplan.choice import Placement
 from torchplan.placement import moving, posting
 from torchplan.placement.assignment import Outline, placement_from
@@ -31,12 +31,12 @@ def placement_of(model: nn.Module) -> Placement | None:
     return placement_from(Outline(model), found, list(renamed.values()), output)
 
 
-def settle(model: nn.Module, layers: wiring.Layers, placement: Placement) -> None:
+def settle(model: nn.Module, layers: installation.Layers, placement: Placement) -> None:
     """Moves the model. It takes effect when the layers are installed."""
     for module in model.modules():
-        if router := router_of(module):  # these keep the weights' old memory alive
-            router.forget_routes()
-            router.layer.packed.clear()
+        if dispatcher := dispatcher_of(module):  # these keep the weights' old memory alive
+            dispatcher.forget_calls()
+            dispatcher.layer.packed.clear()
     moving.move(_targets(model, placement))
     _assign_posts(model, layers, placement)
 
@@ -45,13 +45,13 @@ def _targets(model: nn.Module, placement: Placement) -> moving.Targets:
     return {each: torch.device(placement.device_of(name)) for name, each in model.named_modules()}
 
 
-def _assign_posts(model: nn.Module, layers: wiring.Layers, placement: Placement) -> None:
-    modules = wiring.named_layers(model)
-    replaced = {name for name, module in modules.items() if wiring.is_replaced(module)}
+def _assign_posts(model: nn.Module, layers: installation.Layers, placement: Placement) -> None:
+    modules = installation.named_layers(model)
+    replaced = {name for name, module in modules.items() if installation.is_replaced(module)}
     posts = posting.posts_for(modules, placement, replaced, follow)
     for name, module in modules.items():
-        if name in posts or router_of(module):
-            (router_of(module) or attach(module, layers[name])).post = posts.get(name)
+        if name in posts or dispatcher_of(module):
+            (dispatcher_of(module) or attach(module, layers[name])).post = posts.get(name)
 
 
 def follow(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
@@ -63,5 +63,5 @@ def follow(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         now = Placement(devices=tuple(went), layers={"": went.pop()})
     if now != post.placement:
         moving.move_attributes(_targets(model, now))
-        with wiring.editing(model) as layers:
+        with installation.editing(model) as layers:
             _assign_posts(model, layers, now)

@@ -1,4 +1,4 @@
-"""Scope: hands a module's functional calls to its router, for the length of one method call."""
+"""Scope: hands a module's functional calls to its dispatcher, for the length of one method call."""
 
 import functools
 from collections.abc import Callable
@@ -16,8 +16,8 @@ from torchplan.candidates.linear.spellings import SPELLINGS, product_in
 from torchplan.compiling import capturing, tracing
 from torchplan.native import private, private_compiler
 from torchplan.runtime import gate
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.packed import base_of
-from torchplan.runtime.router import Router
 from torchplan.runtime.standins import Held
 
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
@@ -31,8 +31,8 @@ _open_attention = private.with_globals(
 
 
 class Scope(TorchFunctionMode):
-    def __init__(self, router: Router) -> None:
-        self._router = router
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
         self._may_checkpoint = torch.is_grad_enabled()
 
     def __torch_function__(
@@ -41,11 +41,11 @@ class Scope(TorchFunctionMode):
         kwargs = kwargs or {}
         if torch.compiler.is_dynamo_compiling():
             if func is F.multi_head_attention_forward:
-                with Scope(self._router):
+                with Scope(self._dispatcher):
                     return _open_attention(*args, **kwargs)
             if isinstance(func, private_compiler.HigherOrderOperator):
-                args = [_scoping(self._router, argument) for argument in args]
-            return tracing.call(self._router, func, args, kwargs)
+                args = [_scoping(self._dispatcher, argument) for argument in args]
+            return tracing.call(self._dispatcher, func, args, kwargs)
         if func in FRONTS:
             return self._planned_call(func, types, args, kwargs)
         if func is F.multi_head_attention_forward and (
@@ -53,7 +53,7 @@ class Scope(TorchFunctionMode):
         ):
             with self:
                 return _open_attention(*args, **kwargs)
-        layer = self._router.layer
+        layer = self._dispatcher.layer
         if (
             func in SPELLINGS
             and (operands := _as_linear(func, types, args, kwargs))
@@ -65,30 +65,30 @@ class Scope(TorchFunctionMode):
         return func(*args, **kwargs)
 
     def _planned_call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        router = self._router
+        dispatcher = self._dispatcher
         reason = gate.closed() or ("" if _OURS.issuperset(types) else gate.SUBCLASS)
         if not reason and self._may_checkpoint and not self._cover_checkpoints():
             reason = "checkpointing"
-        dispatch: Any = router.dispatch
+        dispatch: Any = dispatcher.dispatch
         if reason and capturing.current.dispatch:
-            reason, dispatch = "", functools.partial(capturing.current.dispatch, router)
+            reason, dispatch = "", functools.partial(capturing.current.dispatch, dispatcher)
         if not reason:
             result = through_front(func, dispatch, args, kwargs)
             if result is not NotImplemented:
                 return result
             reason = "unusual arguments"
         result = func(*args, **kwargs)
-        router.layer.step_back(OPERATION_OF[func], args[0] if args else None, reason)
+        dispatcher.layer.step_back(OPERATION_OF[func], args[0] if args else None, reason)
         return result
 
     def _cover_checkpoints(self) -> bool:
         """A checkpoint inside this scope runs its function again after the scope has ended."""
-        router = self._router
+        dispatcher = self._dispatcher
 
         def scoped(function: Any) -> Any:
             if getattr(function, "func", None) is _again:
                 return function
-            return functools.partial(_again, router, function)
+            return functools.partial(_again, dispatcher, function)
 
         return private.wrap_recomputations(in_scope.__code__, scoped)
 
@@ -113,20 +113,20 @@ def _shape_of(value: Any) -> Any:
     return tuple(value.shape) if usual else None
 
 
-def in_scope(router: Router, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    with Scope(router):
+def in_scope(dispatcher: Dispatcher, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    with Scope(dispatcher):
         return function(*args, **kwargs)
 
 
-def _scoping(router: Router, value: Any) -> Any:
+def _scoping(dispatcher: Dispatcher, value: Any) -> Any:
     """A checkpoint or a condition comes to the mode whole, and its functions run without it."""
     if not isinstance(value, _FUNCTIONS):
         return value
-    return lambda *args, **kwargs: in_scope(router, value, args, kwargs)
+    return lambda *args, **kwargs: in_scope(dispatcher, value, args, kwargs)
 
 
-def _again(router: Router, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    return outside_scopes(in_scope, router, function, args, kwargs)
+def _again(dispatcher: Dispatcher, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    return outside_scopes(in_scope, dispatcher, function, args, kwargs)
 
 
 def any_scope() -> bool:

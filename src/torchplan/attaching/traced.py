@@ -1,4 +1,4 @@
-"""What torch.compile traces in the place of an entry."""
+"""What torch.compile traces in the place of a wrapper."""
 
 from typing import Any
 
@@ -11,34 +11,34 @@ from torchplan.compiling import tracing
 from torchplan.native import private_compiler
 
 
-def traced(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def traced(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():  # Dynamo has given up on this frame
-        return entry.enter(args, kwargs)
+        return wrapper.enter(args, kwargs)
     if dynamo.is_tracing():  # a capture has reached a planned module that is no part of it
         torch._dynamo.graph_break()
     if scope.any_scope():  # a parent's must not see our calls
-        return scope.outside_scopes(traced, entry, args, kwargs)
-    if entry.router.role.captures and entry.name == "forward":
-        return tracing.as_graph(entry.router, _by_layer, entry, args, kwargs)
-    return _by_layer(entry, args, kwargs)
+        return scope.outside_scopes(traced, wrapper, args, kwargs)
+    if wrapper.dispatcher.flags.captures and wrapper.name == "forward":
+        return tracing.as_graph(wrapper.dispatcher, _by_layer, wrapper, args, kwargs)
+    return _by_layer(wrapper, args, kwargs)
 
 
-def _by_layer(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _by_layer(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():
-        return entry.enter(args, kwargs)
+        return wrapper.enter(args, kwargs)
     # Dynamo checks whatever is read here again in every call, for every module.
-    if entry.router.role.passive and entry.is_direct and entry.router.post is None:
-        module = entry.module()
+    if wrapper.dispatcher.flags.passive and wrapper.is_direct and wrapper.dispatcher.post is None:
+        module = wrapper.module()
         return type(module).forward(module, *args, **kwargs)
-    if transformers.must_go_slowly(entry.router) and tracing.is_compiling():
-        return private_compiler.without_fast_paths(_scoped, entry, args, kwargs)
-    return _scoped(entry, args, kwargs)
+    if transformers.must_go_slowly(wrapper.dispatcher) and tracing.is_compiling():
+        return private_compiler.without_fast_paths(_scoped, wrapper, args, kwargs)
+    return _scoped(wrapper, args, kwargs)
 
 
-def _scoped(entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _scoped(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if not is_dynamo_compiling():
-        return entry.enter(args, kwargs)
-    if not tracing.takes_calls(entry.router):
-        return entry.call_original(args, kwargs)
-    with scope.Scope(entry.router):
-        return entry.call_original(args, kwargs)
+        return wrapper.enter(args, kwargs)
+    if not tracing.takes_calls(wrapper.dispatcher):
+        return wrapper.call_original(args, kwargs)
+    with scope.Scope(wrapper.dispatcher):
+        return wrapper.call_original(args, kwargs)

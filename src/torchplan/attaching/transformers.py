@@ -12,7 +12,7 @@ from torchplan.compiling import capturing
 from torchplan.native import private
 from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.runtime import gate
-from torchplan.runtime.router import Router
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.standins import Held
 
 WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
@@ -41,25 +41,25 @@ _BLIND_TO_MODES = {
 }
 
 
-def must_go_slowly(router: Router) -> bool:
+def must_go_slowly(dispatcher: Dispatcher) -> bool:
     """Whether a fast path of this module's would pass a pin by."""
     fused = (nn.MultiheadAttention, nn.TransformerEncoderLayer)
-    return router.role.pinned_inside and isinstance(router.layer.module(), fused)
+    return dispatcher.flags.pinned_inside and isinstance(dispatcher.layer.module(), fused)
 
 
-def call(router: Router, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
+def call(dispatcher: Dispatcher, module: nn.Module, method: Any, args: Any, kwargs: Any) -> Any:
     """`method` is the module's, bound to it."""
     if isinstance(module, nn.TransformerEncoderLayer) and _has_bias(args, kwargs):
-        router.layer.plan.exact = BIAS
-        return _slow_path(router, module, method, args, kwargs)
-    if must_go_slowly(router):
-        return _slow_path(router, module, method, args, kwargs)
+        dispatcher.layer.plan.exact = BIAS
+        return _slow_path(dispatcher, module, method, args, kwargs)
+    if must_go_slowly(dispatcher):
+        return _slow_path(dispatcher, module, method, args, kwargs)
     if capturing.current.dispatch:  # a graph has no fast path
-        return scope.in_scope(router, method, args, kwargs)
+        return scope.in_scope(dispatcher, method, args, kwargs)
     blind = _BLIND_TO_MODES.get(getattr(method, "__func__", None))  # type: ignore[arg-type]
     if blind is None or gate.closed():
         return method(*args, **kwargs)
-    return scope.in_scope(router, functools.partial(blind, module), args, kwargs)
+    return scope.in_scope(dispatcher, functools.partial(blind, module), args, kwargs)
 
 
 def _has_bias(args: Any, kwargs: dict[str, Any]) -> bool:
@@ -77,16 +77,16 @@ def _has_bias(args: Any, kwargs: dict[str, Any]) -> bool:
 
 
 def _slow_path(
-    router: Router, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any
+    dispatcher: Dispatcher, module: nn.Module, method: Callable[..., Any], args: Any, kwargs: Any
 ) -> Any:
     """An encoder hands its layers nested tensors, which only the fast path takes."""
     nested = args and isinstance(args[0], Tensor) and args[0].is_nested
     if not (nested and isinstance(module, nn.TransformerEncoderLayer)):
-        return scope.in_scope(router, method, args, kwargs)
+        return scope.in_scope(dispatcher, method, args, kwargs)
     lengths = [len(sequence) for sequence in args[0].unbind()]
     padded = args[0].to_padded_tensor(0.0)
     positions = torch.arange(padded.shape[1], device=padded.device)
     mask = positions >= positions.new_tensor(lengths)[:, None]
     kwargs = kwargs | {"src_key_padding_mask": mask}
-    output = scope.in_scope(router, method, (padded, *args[1:]), kwargs)
+    output = scope.in_scope(dispatcher, method, (padded, *args[1:]), kwargs)
     return torch.nested.as_nested_tensor([row[:n] for row, n in zip(output, lengths, strict=True)])

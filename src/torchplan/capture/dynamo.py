@@ -244,8 +244,8 @@ def _expecting_other_lengths(
 
 def _varied_axes(modules: tree.Tree) -> list[int]:
     """Of the images that the plan has for the first convolution."""
-    for router in modules.routers.values():
-        if shapes := [it.input for it in router.layer.plan.choices if it.op == "conv2d"]:
+    for dispatcher in modules.dispatchers.values():
+        if shapes := [it.input for it in dispatcher.layer.plan.choices if it.op == "conv2d"]:
             batches, _, *sides = (len({*it}) > 1 for it in zip(*shapes, strict=True))
             return [0] * batches + [2, 3] * any(sides)
     return []

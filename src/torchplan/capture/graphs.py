@@ -20,8 +20,8 @@ from torchplan.graph.training import for_training
 from torchplan.graph.widen import widen
 from torchplan.native import private
 from torchplan.runtime import caches, gate, turns
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.executable import Layers, executable
-from torchplan.runtime.router import Router
 from torchplan.runtime.standins import (
     ORIGINS,
     Held,
@@ -45,7 +45,7 @@ class _Look(NamedTuple):
     """What a look at the modules found. It stands for as long as the guard holds."""
 
     guard: Any
-    roles: list[Any]  # a new plan gives each router a new one
+    all_flags: list[Any]  # a new plan gives each dispatcher a new one
     run: Callable[..., Any] | None = None  # the graph, on its weights and its other inputs
     function: Function | None = None  # what stands for the forward method
     weights: tuple[Tensor, ...] = ()  # in training, with whether each has a gradient
@@ -103,15 +103,18 @@ class _Capture:
         return look.function
 
     def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
-        guard, roles = tree.guard(self.trace.reads), [it.role for it in tree.routers.values()]
-        tree.routers[""].layer.mind_weights()
+        guard, all_flags = (
+            tree.guard(self.trace.reads),
+            [it.flags for it in tree.dispatchers.values()],
+        )
+        tree.dispatchers[""].layer.mind_weights()
         every = (*tree.weights().values(),) if self._trains else ()
-        look = _Look(guard, roles, weights=every, tracked=(*map(_requires_grad, every),))
+        look = _Look(guard, all_flags, weights=every, tracked=(*map(_requires_grad, every),))
         if tree.obstacle() or tree.describe(self.trace.reads) != self.trace.description:
             return look
-        run = last.run if last and [*map(id, roles)] == [*map(id, last.roles)] else None
+        run = last.run if last and [*map(id, all_flags)] == [*map(id, last.all_flags)] else None
         if run is None:
-            graph, layers = self.trace.graph, Layers(tree.modules, tree.routers)
+            graph, layers = self.trace.graph, Layers(tree.modules, tree.dispatchers)
             run = executable(
                 for_training(graph, layers.may_fuse) if self._trains else graph, layers
             )
@@ -143,19 +146,19 @@ class Graphs:
             capture.look = None
 
     def call(
-        self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
+        self, dispatcher: Dispatcher, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
         """Runs a graph, or else `by_layer`."""
         try:
             turns.take()
-            return self._call(router, module, args, kwargs, by_layer)
+            return self._call(dispatcher, module, args, kwargs, by_layer)
         finally:
             turns.end()
 
     def _call(
-        self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
+        self, dispatcher: Dispatcher, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
-        layer = router.layer
+        layer = dispatcher.layer
         found = _Found(
             reason=(_unfit_to_train() if self._trains else layer.plan.uncaptured) or _unfit_call()
         )

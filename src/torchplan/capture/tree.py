@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torchplan.candidate import FUSED
 from torchplan.choice import AUTO
 from torchplan.native import extension, private
+from torchplan.runtime.dispatcher import DISPATCHER, Dispatcher
 from torchplan.runtime.gate import PLAIN_TYPES
-from torchplan.runtime.router import ROUTER, Router
 
 Reads = Mapping[str, set[str]]  # for each module, the attributes whose values a graph depends on
 
@@ -39,12 +39,14 @@ class Tree:
 
     def __init__(self, root: nn.Module) -> None:
         self.modules: dict[str, nn.Module] = dict(root.named_modules())
-        found = ((name, vars(it).get(ROUTER)) for name, it in self.modules.items())
-        self.routers: dict[str, Router] = {name: router for name, router in found if router}
+        found = ((name, vars(it).get(DISPATCHER)) for name, it in self.modules.items())
+        self.dispatchers: dict[str, Dispatcher] = {
+            name: dispatcher for name, dispatcher in found if dispatcher
+        }
 
     def _state(self, name: str) -> dict[str, Any]:
-        router = self.routers.get(name)
-        return vars(router.stock_twin() if router else self.modules[name])
+        dispatcher = self.dispatchers.get(name)
+        return vars(dispatcher.stock_twin() if dispatcher else self.modules[name])
 
     def weights(self) -> dict[int, Tensor]:
         """By their ids."""
@@ -61,7 +63,7 @@ class Tree:
                 return f"{where} is a {type(module).__name__}"
             if name and any(vars(module)[table] for table in HOOK_TABLES):
                 return f"a hook on {where}"
-            if name in self.routers and _has_narrow_pin(self.routers[name], module):
+            if name in self.dispatchers and _has_narrow_pin(self.dispatchers[name], module):
                 return f"a pin on {where}, which has 16 bits"
             state = self._state(name)
             for method in _ON_THE_WAY:
@@ -88,14 +90,14 @@ class Tree:
             if not name:  # whose own methods lead back to the guard
                 guard.entries(None, state, [*keys - {"forward"}])
             else:
-                keys.update(_ON_THE_WAY, HOOK_TABLES, [ROUTER, "_compiled_call_impl"])
+                keys.update(_ON_THE_WAY, HOOK_TABLES, [DISPATCHER, "_compiled_call_impl"])
                 guard.entries(state, state, None if reads is None else [*keys])
             guard.kind(module if name else None, type(module))
             tables = [state.get(table) for table in TABLES + HOOK_TABLES * bool(name)]
             for table in filter(lambda it: isinstance(it, dict), tables):
                 guard.entries(table, table, None)
-            if name and name in self.routers:
-                guard.entries(vars(self.routers[name]), vars(self.routers[name]), ["role"])
+            if name and name in self.dispatchers:
+                guard.entries(vars(self.dispatchers[name]), vars(self.dispatchers[name]), ["flags"])
         for weight in filter(_is_usual, self.weights().values()):
             guard.tensor(weight, False)
         return guard
@@ -138,9 +140,9 @@ class Tree:
         return twins, [*weights.values()]
 
 
-def _has_narrow_pin(router: Router, module: nn.Module) -> bool:
+def _has_narrow_pin(dispatcher: Dispatcher, module: nn.Module) -> bool:
     """A graph would pose float32 problems, which the pin was not meant for."""
-    pinned = any(pin.candidate not in (AUTO, FUSED) for pin in router.layer.plan.pins)
+    pinned = any(pin.candidate not in (AUTO, FUSED) for pin in dispatcher.layer.plan.pins)
     return pinned and any(it.itemsize == 2 for it in module.parameters())
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import torchplan
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.cli.inputs import Input, parse_input
 from torchplan.cli.models import load_model, make_example
 from torchplan.errors import ExampleError, summarize
@@ -61,7 +61,7 @@ def preview_text(
     with gpu.pretending(card):
         if plan:
             torchplan.apply(model, plan)
-        found = preview.preview(type(model).__name__, sites, wiring.layers_of(model))
+        found = preview.preview(type(model).__name__, sites, installation.layers_of(model))
     if as_json:
         return msgspec.json.format(msgspec.json.encode(found)).decode()
     return preview.render(found, every_engine=all_rows or layer is not None)

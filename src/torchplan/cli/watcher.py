@@ -16,7 +16,7 @@ import torch
 from torch import nn
 
 import torchplan
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.cli.soft_placement import soften
 from torchplan.native import private
 from torchplan.placement import devices
@@ -185,7 +185,7 @@ class Watcher:
 def _is_model(module: nn.Module) -> bool:
     if private.is_compiled(module) or next(module.parameters(), None) is None:
         return False
-    return any(wiring.operations_in(each) for each in module.modules())
+    return any(installation.operations_in(each) for each in module.modules())
 
 
 def _detached(value: Any) -> Any:

@@ -84,7 +84,7 @@ def _roots(graph: Graph, values: dict[Node, Any]) -> list[_Root]:
             tree = Tree(site_of(values[node.args[0]]).layer.module())
             if not tree.obstacle():
                 roots.append(
-                    root := _Root(node.args[0], tree, Layers(tree.modules, tree.routers), [])
+                    root := _Root(node.args[0], tree, Layers(tree.modules, tree.dispatchers), [])
                 )
     return roots
 

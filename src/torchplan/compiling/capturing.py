@@ -7,7 +7,9 @@ from typing import Any
 
 
 class _Current(threading.local):
-    dispatch: Callable[..., Any] | None = None  # a Dispatch, with a router as its first argument
+    dispatch: Callable[..., Any] | None = (
+        None  # a Dispatch, with a dispatcher as its first argument
+    )
     graphs: Any = None  # what takes the calls of modules that run as graphs
 
 

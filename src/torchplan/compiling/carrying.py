@@ -25,9 +25,9 @@ from torchplan.native import private, private_compiler
 from torchplan.operation import Bilinear, Joint, Operands, Operation, Options
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Problem
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
-from torchplan.runtime.router import Router
 
 _POOLS = r"torch|simd\.windows|onednn|aten\.(plain|channels_last)"
 _IN_CPP = {
@@ -60,39 +60,55 @@ class Carrier:
     def __init__(self, dynamic: bool) -> None:
         self._dynamic = dynamic
         self.fates: list[Fate] = []
-        self._routes: dict[Any, Callable[[Operands, Options], Any] | None] = {}
+        self._cached_calls: dict[Any, Callable[[Operands, Options], Any] | None] = {}
 
     def settle(
-        self, router: Router, operation: Operation[Any], operands: Operands, options: Options
+        self,
+        dispatcher: Dispatcher,
+        operation: Operation[Any],
+        operands: Operands,
+        options: Options,
     ) -> Any:
         """A Dispatch for the real run."""
-        key = _key(router, operation, operands, options)
-        if key not in self._routes:
+        key = _key(dispatcher, operation, operands, options)
+        if key not in self._cached_calls:
             cast = emitting.as_autocast_would(operation, operands)
             with private.without_overrides(), private.without_autocast():
-                self._routes[key] = self._route(router, operation, cast, options)
+                self._cached_calls[key] = self._cached_call(dispatcher, operation, cast, options)
         return operation.stock(operands, options)
 
     def trace(
-        self, router: Router, operation: Operation[Any], operands: Operands, options: Options
+        self,
+        dispatcher: Dispatcher,
+        operation: Operation[Any],
+        operands: Operands,
+        options: Options,
     ) -> Any:
         """A Dispatch for torch.export."""
-        key, layer = _key(router, operation, operands, options), router.layer
-        if key not in self._routes and share_of(router, operation) & Share.INFERENCE:
+        key, layer = _key(dispatcher, operation, operands, options), dispatcher.layer
+        if key not in self._cached_calls and share_of(dispatcher, operation) & Share.INFERENCE:
             reason = "its sizes depend on the data, or the model makes it only while being exported"
             if layer.pinned_away(operation):
                 raise RuleError(
                     f"The pin on {name_layer(layer.name)} cannot be exported: {reason}."
                 )
             self.fates.append(Fate(layer.name, operation.name, "the choice", reason))
-        if route := self._routes.get(key):
-            return route(emitting.as_autocast_would(operation, operands), options)
+        if cached := self._cached_calls.get(key):
+            return cached(emitting.as_autocast_would(operation, operands), options)
         return operation.stock(operands, options)
 
-    def _route(
-        self, router: Router, operation: Operation[Any], operands: Operands, options: Options
+    def _cached_call(
+        self,
+        dispatcher: Dispatcher,
+        operation: Operation[Any],
+        operands: Operands,
+        options: Options,
     ) -> Callable[[Operands, Options], Any] | None:
-        layer, share, site = router.layer, share_of(router, operation), LayerSite(router.layer)
+        layer, share, site = (
+            dispatcher.layer,
+            share_of(dispatcher, operation),
+            LayerSite(dispatcher.layer),
+        )
         call = emitting.call_for(operation, operands, options, share)
         problem = site.problem(call, operands)
         if problem is None:
@@ -169,10 +185,12 @@ def _named(call: Call, share: Share, operands: Operands, options: Options) -> An
     return emitting.chain(call.but(layout=now.layout, held=now.held), operands, None)
 
 
-def _key(router: Router, operation: Operation[Any], operands: Operands, options: Options) -> Any:
+def _key(
+    dispatcher: Dispatcher, operation: Operation[Any], operands: Operands, options: Options
+) -> Any:
     """As text, because a size that depends on the data cannot be compared."""
     kinds = [(it.shape, it.dtype) if isinstance(it, Tensor) else it for it in operands]
-    return router, operation, repr(private_compiler.hints((options, kinds)))
+    return dispatcher, operation, repr(private_compiler.hints((options, kinds)))
 
 
 def named_for_cpp(call: Call, candidate: Candidate[Any], problem: Any) -> Call | None:

@@ -22,23 +22,25 @@ from torchplan.errors import ExampleError
 from torchplan.native import private, private_compiler
 from torchplan.operation import Dispatch
 from torchplan.planning.terms import name_layer
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.executable import Layers, executable
-from torchplan.runtime.router import Router
 
 
 class _Layers(Layers):
     def __init__(self, tree: Tree, bundlers: list[Bundler]) -> None:
-        super().__init__(tree.modules, tree.routers)
-        self._routers = {name: tree.routers[name] for name in self._routers}  # and no proxies
+        super().__init__(tree.modules, tree.dispatchers)
+        self._dispatchers = {
+            name: tree.dispatchers[name] for name in self._dispatchers
+        }  # and no proxies
         self._bundlers = bundlers
 
     def segment(self, graph: Graph, executable: Callable[..., Any]) -> Bundler:
         self._bundlers.append(Bundler(graph, self, executable))
         return self._bundlers[-1]
 
-    def dispatch_for(self, router: Router) -> Dispatch:
+    def dispatch_for(self, dispatcher: Dispatcher) -> Dispatch:
         assert capturing.current.dispatch
-        return functools.partial(capturing.current.dispatch, router)
+        return functools.partial(capturing.current.dispatch, dispatcher)
 
 
 class _Capture(NamedTuple):
@@ -57,7 +59,7 @@ class Replayer:
         self._stateful = stateful
         self.bundlers: list[Bundler] = []
         self._varying, self._replays = varying, False
-        self._calls: dict[Router, list[_Capture | None]] = collections.defaultdict(list)
+        self._calls: dict[Dispatcher, list[_Capture | None]] = collections.defaultdict(list)
 
     def finish(self, widened: bool) -> None:
         """Ends the real run."""
@@ -66,25 +68,28 @@ class Replayer:
             bundler.finish(widened)
 
     def call(
-        self, router: Router, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
+        self, dispatcher: Dispatcher, module: nn.Module, args: Any, kwargs: Any, by_layer: Function
     ) -> Any:
-        calls, arguments = self._calls[router], {"module": module, "args": args, "kwargs": kwargs}
+        calls, arguments = (
+            self._calls[dispatcher],
+            {"module": module, "args": args, "kwargs": kwargs},
+        )
         if not self._replays:
             with _without_function_modes():
-                calls.append(capture := self._capture(router, arguments))
+                calls.append(capture := self._capture(dispatcher, arguments))
                 if capture:
                     return capture.call(module, args, kwargs)
         elif calls and (capture := calls.pop(0)):
             # Asking has the tracer assume the same.
             if not all(private_compiler.holds(it, L=arguments) for it in capture.trace.size_guards):
-                where = name_layer(router.layer.name)
+                where = name_layer(dispatcher.layer.name)
                 raise ExampleError(f"While it is exported, {where} gets other sizes than before.")
             return capture.call(module, args, kwargs)
         return by_layer(module, args, kwargs)
 
-    def _capture(self, router: Router, arguments: dict[str, Any]) -> _Capture | None:
-        tree, earlier = Tree(arguments["module"]), self._calls[router]
-        if router.layer.plan.uncaptured or tree.obstacle() or private.any_autocast():
+    def _capture(self, dispatcher: Dispatcher, arguments: dict[str, Any]) -> _Capture | None:
+        tree, earlier = Tree(arguments["module"]), self._calls[dispatcher]
+        if dispatcher.layer.plan.uncaptured or tree.obstacle() or private.any_autocast():
             return None
         if None in earlier or not self._stateful.isdisjoint(tree.modules.values()):
             return None

@@ -6,7 +6,7 @@ from typing import Any
 from torchplan.candidate import FUSED, STOCK
 from torchplan.operation import Bilinear, Joint, Operation
 from torchplan.planning.terms import Terms
-from torchplan.runtime.router import Router
+from torchplan.runtime.dispatcher import Dispatcher
 
 
 class Share(enum.IntFlag):
@@ -19,8 +19,8 @@ class Share(enum.IntFlag):
     HOLDS = enum.auto()
 
 
-def share_of(router: Router, operation: Operation[Any]) -> Share:
-    layer, share = router.layer, Share.NONE
+def share_of(dispatcher: Dispatcher, operation: Operation[Any]) -> Share:
+    layer, share = dispatcher.layer, Share.NONE
     # The compiler fuses a batch norm with its neighbours, which beats any kernel of its own.
     yielding = operation.name == "batch_norm"
     choices = [(p, choice) for p, choice in layer.plan.choices.items() if p.op == operation.name]
@@ -36,7 +36,7 @@ def share_of(router: Router, operation: Operation[Any]) -> Share:
         share |= Share.PINNED if pinned else Share.NONE
 
     terms = Terms.about(layer.plan, layer.settings, operation.name, "forward")
-    fuses = router.role.fusing and terms.allows_fusion()
+    fuses = dispatcher.flags.fusing and terms.allows_fusion()
     holds = terms.pin == FUSED or any(it.hold or (fuses and it.fuse) for _, it in choices)
     if holds and terms.pin != STOCK:
         share |= Share.HOLDS | (Share.INFERENCE if isinstance(operation, Bilinear) else Share.NONE)

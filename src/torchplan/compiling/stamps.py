@@ -1,4 +1,4 @@
-"""Stamp: a router's plan as plain values, for Dynamo to guard, and its part in compiled graphs."""
+"""Stamp: a module's plan as plain values, for Dynamo to guard, and its part in compiled graphs."""
 
 import itertools
 import weakref
@@ -14,8 +14,8 @@ from torchplan.compiling.segments import Signature
 from torchplan.compiling.shares import share_of
 from torchplan.compiling.sites import LayerSite, handle_of, site_of
 from torchplan.graph.facts import facts_of
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.executable import Layers, executable
-from torchplan.runtime.router import Router
 from torchplan.runtime.standins import settle
 
 _numbers = itertools.count(1)
@@ -44,8 +44,8 @@ class Compiled:
         return number
 
     def describe(self, tree: Tree) -> list[Any]:
-        stamps = {name: stamp(router) for name, router in tree.routers.items()}
-        plans = [(name, it.role, it.shares, it.pinned) for name, it in stamps.items()]
+        stamps = {name: stamp(dispatcher) for name, dispatcher in tree.dispatchers.items()}
+        plans = [(name, it.flags, it.shares, it.pinned) for name, it in stamps.items()]
         return [tree.obstacle(), tree.describe(self.reads), plans]
 
 
@@ -59,7 +59,7 @@ class _Look(NamedTuple):
     guard: Any
     runners: dict[int, Callable[..., Any]]
     weights: dict[int, list[Any]] | None = None  # for each part, if the graph fits the modules
-    roles: Sequence[Any] = ()  # that the runners were made for
+    all_flags: Sequence[Any] = ()  # that the runners were made for
 
 
 class _Fits:
@@ -78,45 +78,50 @@ class _Fits:
         if last and last.guard.holds(module):
             return last
         compiled, tree = _compiled[number], Tree(module)
-        guard, roles = tree.guard(compiled.reads), [it.role for it in tree.routers.values()]
-        tree.routers[""].layer.mind_weights()
+        guard, all_flags = (
+            tree.guard(compiled.reads),
+            [it.flags for it in tree.dispatchers.values()],
+        )
+        tree.dispatchers[""].layer.mind_weights()
         look = _Look(guard, {})
         if compiled.describe(tree) == compiled.description:
             parts, own = compiled.parts.items(), dict[Any, Any](enumerate(tree.weights().values()))
-            if last and [*map(id, roles)] == [*map(id, last.roles)]:
+            if last and [*map(id, all_flags)] == [*map(id, last.all_flags)]:
                 runners = last.runners
             else:
-                layers = Layers(tree.modules, tree.routers)
+                layers = Layers(tree.modules, tree.dispatchers)
                 runners = {number: executable(it.graph, layers) for number, it in parts}
             weights = {number: [own.get(at) for at in it.weights] for number, it in parts}
-            look = _Look(guard, runners, weights, roles)
+            look = _Look(guard, runners, weights, all_flags)
         self.looks = {n: it for n, it in self.looks.items() if n in _compiled} | {number: look}
         return look
 
 
 class Stamp:
-    """Every change to a plan gives its router a new role."""
+    """Every change to a plan gives its dispatcher new flags."""
 
-    def __init__(self, router: Router) -> None:
-        self.site = LayerSite(router.layer)
-        self.handle, self.fits = handle_of(self.site), _Fits(router.layer.module)
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self.site = LayerSite(dispatcher.layer)
+        self.handle, self.fits = handle_of(self.site), _Fits(dispatcher.layer.module)
         self.site.fits = self.fits
-        self.renew(router)
+        self.renew(dispatcher)
 
-    def renew(self, router: Router) -> None:
-        self.role = router.role
+    def renew(self, dispatcher: Dispatcher) -> None:
+        self.flags = dispatcher.flags
         self.site.runners.clear()
         self.fits.looks = {}
-        routed = OPERATIONS.values() if router.role.routing else ()
-        self.shares = {op.name: int(share) for op in routed if (share := share_of(router, op))}
-        self.pinned = router.layer.pinned_away()
+        dispatched = OPERATIONS.values() if dispatcher.flags.dispatches else ()
+        self.shares = {
+            op.name: int(share) for op in dispatched if (share := share_of(dispatcher, op))
+        }
+        self.pinned = dispatcher.layer.pinned_away()
 
 
-def stamp(router: Router) -> Stamp:
-    """The router's own, made or renewed."""
-    own = vars(router).get("stamp") or vars(router).setdefault("stamp", Stamp(router))
-    if own.role is not router.role:
-        own.renew(router)
+def stamp(dispatcher: Dispatcher) -> Stamp:
+    """The dispatcher's own, made or renewed."""
+    own = vars(dispatcher).get("stamp") or vars(dispatcher).setdefault("stamp", Stamp(dispatcher))
+    if own.flags is not dispatcher.flags:
+        own.renew(dispatcher)
     return own
 
 

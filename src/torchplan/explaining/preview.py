@@ -33,7 +33,7 @@ _CAVEAT = (
 )
 
 
-class Entry(msgspec.Struct):
+class MethodWrapper(msgspec.Struct):
     name: str
     status: Status
     reasons: list[str]
@@ -52,7 +52,7 @@ class Row(msgspec.Struct, kw_only=True):
     stock: str | None  # the candidate that does what stock PyTorch would
     planned: str | None = None
     note: str = ""
-    candidates: list[Entry] = []
+    candidates: list[MethodWrapper] = []
 
 
 class Preview(msgspec.Struct, kw_only=True):
@@ -106,14 +106,16 @@ def _stock_is_depthwise(problem: ConvProblem) -> bool:
     return plain and problem.groups == problem.input[1] > 1
 
 
-def _entries(problem: ConvProblem, terms: Terms, planned: str | None) -> list[Entry]:
+def _entries(problem: ConvProblem, terms: Terms, planned: str | None) -> list[MethodWrapper]:
     named = [name for name in (planned, terms.pin) if name and cudnn_terms.parse_name(name)]
     members = {it.name: it for name in (FAMILY, *named) for it in candidates_for(problem, name)}
     entries = []
     for member in members.values():
         it = terms.screen(member, problem)
         notes = member.notes(problem) if isinstance(member, Engine) else []
-        entries.append(Entry(it.name, it.status, it.reasons, it.workspace, it.deterministic, notes))
+        entries.append(
+            MethodWrapper(it.name, it.status, it.reasons, it.workspace, it.deterministic, notes)
+        )
     return entries
 
 
@@ -136,7 +138,7 @@ def _wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
     return wrapper.wrap(printable(text))
 
 
-def _summary(entries: list[Entry]) -> str:
+def _summary(entries: list[MethodWrapper]) -> str:
     needs = [each.workspace or 0 for each in entries if each.status == "ok"]
     if not needs:
         return "no engine may run"
@@ -144,7 +146,7 @@ def _summary(entries: list[Entry]) -> str:
     return f"{len(needs)} of {len(entries)} engines may run, with a workspace of {sizes}"
 
 
-def _notable(row: Row) -> list[Entry]:
+def _notable(row: Row) -> list[MethodWrapper]:
     """The first few that may run, the first with the least workspace, and those that are marked."""
     able = [each for each in row.candidates if each.status == "ok"]
     leanest = sorted(able, key=lambda each: each.workspace or 0)[:1]

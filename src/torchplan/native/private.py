@@ -133,7 +133,7 @@ _precision = find(
 
 
 def flag_readers(device: str) -> list[tuple[Callable[..., Any], tuple[str, ...]]]:
-    """With their arguments: all of torch's state that a convolution's or product's route is for."""
+    """With their arguments: all of torch's state that a cached call of a weighted layer is for."""
     watchers = (
         is_tracing,
         in_functorch,

@@ -24,8 +24,8 @@ _HOPELESS = 4  # times the leader, on a first run that is too long to be start-u
 _START_UP = 0.1
 _AFFORDABLE = 0.25  # seconds for a run of stock that only vouches for another candidate
 _TIE = 1.03  # closer than this, the registry's order decides, so that tunings agree
-_STOCK_MARGIN = 1.05  # and stock needs beating by this much, and by what routing a call costs
-_ROUTING = 4e-6
+_STOCK_MARGIN = 1.05  # and stock needs beating by this much, and by what dispatching a call costs
+_DISPATCH = 4e-6
 _HOST = 12e-6  # what it costs inside a model, with cold caches. A GPU may be waiting for that
 _WELL_WITHIN = 3
 _CUT = 60e-6  # what a second native call costs a graph, with its tensors and its check of weights
@@ -176,6 +176,6 @@ def winner(trials: Iterable[Trial]) -> Trial | None:
     ]
     lead = min((seconds for _, seconds in timed), default=0.0)
     for trial, seconds in timed:
-        if seconds <= (lead * _STOCK_MARGIN + _ROUTING if trial.name == STOCK else lead * _TIE):
+        if seconds <= (lead * _STOCK_MARGIN + _DISPATCH if trial.name == STOCK else lead * _TIE):
             return trial
     return None

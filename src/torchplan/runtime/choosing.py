@@ -28,12 +28,12 @@ from torchplan.native.layout import layouts_differ, relayout, strides_of
 from torchplan.operation import Operands, Operation, Options
 from torchplan.planning.solver import pack_anew
 from torchplan.problem import Problem, Shape
+from torchplan.runtime.cached_call import problem_of
 from torchplan.runtime.inputs import Inputs
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.packed import base_of
 from torchplan.runtime.ranges import PlannedCall, Range
-from torchplan.runtime.route import problem_of
 from torchplan.runtime.standins import Held
 
 _LEAST_ROOM = 64  # positions in a cache

@@ -18,25 +18,27 @@ from torchplan.graph.rewrite import RESPELT
 from torchplan.graph.training import FUSED_LAYER, TRAINED
 from torchplan.operation import Bilinear, Dispatch
 from torchplan.planning.terms import Terms
+from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.fused import FusedLayer
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.relayout import in_order
-from torchplan.runtime.router import Router
 from torchplan.runtime.segment import Segment
 
 
 class Layers:
     """Those of a captured module, for the nodes of its graph."""
 
-    def __init__(self, modules: dict[str, nn.Module], routers: dict[str, Router]) -> None:
-        self.root = root = routers[""].layer
+    def __init__(self, modules: dict[str, nn.Module], dispatchers: dict[str, Dispatcher]) -> None:
+        self.root = root = dispatchers[""].layer
         self._layers = {
-            name: routers[name].layer
-            if name in routers
+            name: dispatchers[name].layer
+            if name in dispatchers
             else Layer(module, f"{root.name}.{name}".lstrip("."), LayerPlan(), root.settings)
             for name, module in modules.items()
         }
-        self._routers = {name: weakref.proxy(it) for name, it in routers.items() if it.role.routing}
+        self._dispatchers = {
+            name: weakref.proxy(it) for name, it in dispatchers.items() if it.flags.dispatches
+        }
 
     def __call__(self, node: Node) -> Layer:
         return self._layers[facts_of(node).layer]
@@ -44,8 +46,8 @@ class Layers:
     def segment(self, graph: Graph, executable: Callable[..., Any]) -> Callable[..., Any]:
         return Segment(graph, self, executable)
 
-    def dispatch_for(self, router: Router) -> Dispatch:
-        return router.dispatch
+    def dispatch_for(self, dispatcher: Dispatcher) -> Dispatch:
+        return dispatcher.dispatch
 
     def objection(self, node: Node) -> str:
         """What the plan has against running a node on the executor."""
@@ -58,7 +60,7 @@ class Layers:
         name, operation = facts_of(node).layer, OPERATION_OF.get(node.target)  # type: ignore[arg-type]
         layer = self._layers[name]
         if isinstance(operation, Bilinear):
-            return name in self._routers and not self.objection_in(name, node)
+            return name in self._dispatchers and not self.objection_in(name, node)
         op = operation.name if operation else "conv2d"
         terms = [Terms.about(layer.plan, layer.settings, op, it) for it in ("forward", "backward")]
         pins = {it.pin for it in terms} - {None, FUSED} if operation else set()
@@ -79,17 +81,25 @@ class Layers:
 
     def host_call(self, node: Node) -> Callable[..., Any] | None:
         """What makes a torch call, unless that can be made as it is."""
-        target, layer, router = node.target, self(node), self._routers.get(facts_of(node).layer)
+        target, layer, dispatcher = (
+            node.target,
+            self(node),
+            self._dispatchers.get(facts_of(node).layer),
+        )
         if it := node.meta.get(FUSED_LAYER):
             return FusedLayer(it, layer, None if it.norm is None else self._layers[it.norm])
         if target is relayout.in_order:
             plans = [self._layers[name].plan for name in node.meta.get(relayout.ORIGINS, ())]
             holds = [any(it.hold for it in plan.choices.values()) for plan in plans]
             return functools.partial(in_order, may_hold=bool(holds) and all(holds))
-        if router and target in FRONTS and (layer.plans(_name(target)) or RESPELT not in node.meta):
+        if (
+            dispatcher
+            and target in FRONTS
+            and (layer.plans(_name(target)) or RESPELT not in node.meta)
+        ):
             if layer.observer and not node.meta.get(TRAINED):
                 layer.observer.left_outside(self.root, layer, _name(target), node.meta.get(WHY, ""))
-            return functools.partial(_planned_call, self.dispatch_for, router, target)
+            return functools.partial(_planned_call, self.dispatch_for, dispatcher, target)
         if not (layer.observer and node.meta.get(WHY)) or node.meta.get(TRAINED):
             return None
         layer.observer.left_outside(self.root, layer, _name(target), node.meta[WHY])
@@ -105,9 +115,9 @@ def _name(target: Any) -> str:
 
 
 def _planned_call(
-    dispatch_for: Any, router: Router, function: Any, /, *args: Any, **kwargs: Any
+    dispatch_for: Any, dispatcher: Dispatcher, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    result = through_front(function, dispatch_for(router), args, kwargs)
+    result = through_front(function, dispatch_for(dispatcher), args, kwargs)
     return function(*args, **kwargs) if result is NotImplemented else result
 
 

@@ -27,11 +27,11 @@ from torchplan.native.fused import (
 from torchplan.native.layout import layouts_differ
 from torchplan.native.private import switches
 from torchplan.operation import Operands, Operation, Options
+from torchplan.runtime.cached_call import make_cached_call, problem_of
 from torchplan.runtime.fused_autograd import Bound, FusedNode
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.relayout import in_order
-from torchplan.runtime.route import find_route, problem_of
 from torchplan.runtime.standins import as_stock_sees
 
 _MOST_SIGNATURES = 128
@@ -156,7 +156,9 @@ class FusedLayer:
         flushes = any(it.conditions.flush_denormals for it in steps if it)
         return steps if all(ours) and not flushes else None
 
-    def _in_parts(self, nodes: dict[Parts, Bound], routes: dict[Any, Runner], *given: Any) -> Any:
+    def _in_parts(
+        self, nodes: dict[Parts, Bound], cached_calls: dict[Any, Runner], *given: Any
+    ) -> Any:
         """Around a call of the layer by itself. The first call fills in both caches."""
 
         def node(parts: Parts, *operands: Any) -> Any:
@@ -168,7 +170,9 @@ class FusedLayer:
         if parts.has_prologue:
             alone = parts._replace(kernel=fused.NO_KERNEL, statistics=fused.NO_STATISTICS)
             image, _ = node(alone, *given[:WEIGHT], None, None, given[8], None, None)
-        output = _convolve(self._it, self._layer, image, given[WEIGHT], given[BIAS], routes=routes)
+        output = _convolve(
+            self._it, self._layer, image, given[WEIGHT], given[BIAS], cached_calls=cached_calls
+        )
         if not parts.statistics:
             return output, None
         return node(Parts(statistics=parts.statistics), output, *[None] * 8, *given[9:])
@@ -197,7 +201,7 @@ def _convolve(
     weight: Tensor,
     bias: Any,
     to_stock: str = "",
-    routes: Any = None,
+    cached_calls: Any = None,
 ) -> Tensor:
     """As a node of its own. `to_stock` is a reason why the plan cannot hold."""
     function, rest, keywords = it.convolution
@@ -208,12 +212,12 @@ def _convolve(
     def dispatch(operation: Operation[Any], operands: Operands, options: Options) -> Tensor:
         first, (_, *others) = in_pixels(operands[0]), operands
         key = (*((t.shape, t.stride(), t.requires_grad) for t in (first, weight)), switches())
-        if not (route := routes and routes.get(key)):
+        if not (cached := cached_calls and cached_calls.get(key)):
             arrival = Arrival(_is_held(it, first), True, ())
-            route = find_route(layer, operation, (first, *others), options, arrival)
-            if routes is not None:
-                routes[key] = route
-        return route(first, *others)
+            cached = make_cached_call(layer, operation, (first, *others), options, arrival)
+            if cached_calls is not None:
+                cached_calls[key] = cached
+        return cached(first, *others)
 
     arguments = (image, weight, bias, *rest)
     if to_stock:

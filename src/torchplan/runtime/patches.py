@@ -30,7 +30,7 @@ def _patched() -> list[str]:
     return [name for name, it in _ORIGINALS.items() if getattr(F, name) is not it]
 
 
-def unroutable() -> str:
+def undispatchable() -> str:
     """A patched function under which no mode or stand-in may be used, or nothing.
 
     Those that torch writes in Python hand themselves to a mode by name, so a patch would run twice.

@@ -1,7 +1,8 @@
-"""Repeat: a convolution's or linear layer's routes, behind one native guard.
+"""Repeat: a convolution's or linear layer's cached calls, behind one native guard.
 
-A GPU at batch 1 waits for the host, and finding a route takes as long as launching a kernel. So all
-that the entry and the router looked at, apart from the input, is checked here without Python.
+A GPU at batch 1 waits for the host, and finding a cached call takes as long as launching a kernel.
+So all that the entry and the dispatcher looked at, apart from the input, is checked here without
+Python.
 """
 
 from typing import Any
@@ -20,11 +21,11 @@ _OTHERS = ("_conv_forward", "_output_padding", "_parameters", "bias", "training"
 
 
 class Repeat:
-    """Make it before reading what it guards. `routes` are by the input's strides and traits."""
+    """Make it before reading what it guards. `cached_calls` are by the input's strides and traits."""
 
     def __init__(self, module: nn.Module) -> None:
         self.guard = guard = extension.core.Guard()
-        self.routes: dict[Any, Any] = {}
+        self.cached_calls: dict[Any, Any] = {}
         guard.kind(None, type(module))
         guard.entries(None, vars(module), [*_SIZES, *_OTHERS])
         guard.entries(module._parameters, module._parameters, None)
@@ -44,7 +45,7 @@ class Repeat:
 
 
 def can_repeat(module: nn.Module, first: Tensor) -> bool:
-    """Inside a region or a mode, routes depend on more."""
+    """Inside a region or a mode, cached calls depend on more."""
     if state.region or private.function_modes() or private.dispatch_modes() or not extension.core:
         return False
     weight, bias = (module._parameters.get(it) for it in ("weight", "bias"))

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import torch
 
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates import OPERATIONS, candidates_for, operation_of, stock_for
 from torchplan.errors import ExampleError
@@ -94,7 +94,7 @@ def check_family(device: str, family: str, report: Report) -> None:
             report(what := f"stock PyTorch on {type(module).__name__} {FLOATS[dtype]}")
             try:
                 with (
-                    wiring.editing(module, keep=False) as layers,
+                    installation.editing(module, keep=False) as layers,
                     rehearsing(module, layers, [x], backward, keep=False) as rehearsal,
                 ):
                     rehearsal.run_all()  # stock lacks some operations in some types

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 
 from torch import nn
 
-from torchplan.attaching import wiring
-from torchplan.attaching.attach import router_of
+from torchplan.attaching import installation
+from torchplan.attaching.attach import dispatcher_of
 from torchplan.native import private
 from torchplan.operation import Operands
 from torchplan.planning.solver import Solver
@@ -99,16 +99,16 @@ def _pass_on(source: Layer, target: Layer) -> None:
     target.races = dict(source.races)
 
 
-def _by_whole_name(own: wiring.Layers, original: str) -> wiring.Layers:
+def _by_whole_name(own: installation.Layers, original: str) -> installation.Layers:
     return {f"{original}.{name}".strip("."): layer for name, layer in own.items()}
 
 
 @contextlib.contextmanager
 def following(
-    layers: wiring.Layers, copy: nn.Module, original: str, keep: bool = True
-) -> Iterator[wiring.Layers]:
+    layers: installation.Layers, copy: nn.Module, original: str, keep: bool = True
+) -> Iterator[installation.Layers]:
     """A copy's layers under the original's names, and with its plans if changes are to be kept."""
-    with wiring.editing(copy, keep) as own:
+    with installation.editing(copy, keep) as own:
         named = _by_whole_name(own, original)
         for name, layer in named.items() if keep else ():
             layer.settings = layers[original].settings
@@ -120,15 +120,15 @@ def following(
 def pass_plan_on(model: nn.Module) -> None:
     """To the copies that the model has made already."""
     for copy, original in held_by(model).items():
-        with following(wiring.layers_of(model), copy, original) as layers:
+        with following(installation.layers_of(model), copy, original) as layers:
             for layer in layers.values():
                 layer.packed.clear()
 
 
 @contextlib.contextmanager
 def standing_in(
-    model: nn.Module, layers: wiring.Layers, copies: dict[str, nn.Module], keep: bool
-) -> Iterator[tuple[nn.Module, wiring.Layers]]:
+    model: nn.Module, layers: installation.Layers, copies: dict[str, nn.Module], keep: bool
+) -> Iterator[tuple[nn.Module, installation.Layers]]:
     """The model and its layers, with the copies in the place of their originals."""
     with contextlib.ExitStack() as stack:
         standing = dict(layers)
@@ -147,5 +147,5 @@ def standing_in(
 
 def inherits(copy: nn.Module) -> bool:
     """Whether a copy that was made while the model was watched has what its layers had."""
-    leaves = (it for it in copy.modules() if not it._modules and wiring.operations_in(it))
-    return all(map(router_of, leaves))
+    leaves = (it for it in copy.modules() if not it._modules and installation.operations_in(it))
+    return all(map(dispatcher_of, leaves))

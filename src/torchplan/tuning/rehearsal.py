@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchplan import accuracy
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.native import private
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer
@@ -28,7 +28,7 @@ class Rehearsal:
     def __init__(
         self,
         model: nn.Module,
-        layers: wiring.Layers,
+        layers: installation.Layers,
         examples: list[Example],
         backward: bool,
         snapshot: Snapshot,
@@ -43,7 +43,7 @@ class Rehearsal:
     ) -> None:
         for layer in self.layers.values():
             layer.observer = observer
-        wiring.install(self.model, self.layers, holding, capturing)
+        installation.install(self.model, self.layers, holding, capturing)
 
     def time(self, example: Example, warm: bool = False) -> float:
         """With `warm`, it is the second of two runs in a row that counts."""
@@ -133,12 +133,12 @@ def _is_plain(tensor: Tensor) -> bool:
 @contextlib.contextmanager
 def rehearsing(
     model: nn.Module,
-    layers: wiring.Layers,
+    layers: installation.Layers,
     given: Sequence[Any],
     backward: bool | None,
     keep: bool = True,
 ) -> Iterator[Rehearsal]:
-    """`keep` is as in `wiring.editing`, for the model's working copies."""
+    """`keep` is as in `installation.editing`, for the model's working copies."""
     examples = [Example(example, number, model) for number, example in enumerate(given, 1)]
     functions = [example.function for example in examples if example.function]
     _materialize(model, examples[0], functions)

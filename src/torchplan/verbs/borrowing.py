@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.attaching.wiring import other_methods
+from torchplan.attaching.installation import other_methods
 
 _LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.attaching import placing, wiring
+from torchplan.attaching import installation, placing
 from torchplan.errors import UsageError
 from torchplan.explaining.advice import advise
 from torchplan.explaining.graphs import GraphRecorder
@@ -43,7 +43,7 @@ def explain(
         raise UsageError("explain needs an example to run the model on, such as an input tensor.")
     backward, recorder = arguments.flag(backward, "backward"), GraphRecorder(bool(kernels))
     with (
-        wiring.editing(model, keep=False) as layers,
+        installation.editing(model, keep=False) as layers,
         rehearsing(model, layers, examples, backward, keep=False) as rehearsal,
     ):
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
@@ -90,7 +90,7 @@ def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -
 
 
 def _time_passes(rehearsal: Rehearsal, recorder: Recorder) -> float:
-    """The first pass finds the routes and counts memory. Gives the median of the others."""
+    """The first pass finds the cached calls and counts memory. Gives the median of the others."""
     recorder.ledger = Ledger(sys.maxsize, 0)
     with recorder.ledger.keeping():
         for example in rehearsal.examples:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.compiling import axes, packaging
 from torchplan.compiling.axes import Arguments
 from torchplan.compiling.package import Package
@@ -35,7 +35,7 @@ def export(
     A choice that cannot be carried over is listed in the result and in a warning, and a pin that
     cannot raises. The model is left as it was, and the file is replaced in one step or not at all.
     """
-    modules, target = wiring.named_layers(model), _target(path)
+    modules, target = installation.named_layers(model), _target(path)
     packaging.check_tools()
     with torch.inference_mode(False), torch.no_grad(), Snapshot(modules.values()) as snapshot:
         arguments = _arguments_of(example, model)

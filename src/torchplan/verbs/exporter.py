@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
 from torchplan import accuracy
-from torchplan.attaching.attach import router_of, suspended
+from torchplan.attaching.attach import dispatcher_of, suspended
 from torchplan.compiling import admission, axes, capturing, packaging, schemas
 from torchplan.compiling.axes import Arguments, Axis
 from torchplan.compiling.carrying import Carrier, Fate, StockOperators
@@ -87,7 +87,7 @@ class Exporter:
     def allowance(self) -> float:
         """For a difference from the model. Narrow kernels round otherwise in another program."""
         usual = (_SUSPICIOUS.get(it.dtype, _SUSPICIOUS_OTHERWISE) for it in self._expected)
-        bound = (router := router_of(self._model)) and router.layer.settings.bound
+        bound = (dispatcher := dispatcher_of(self._model)) and dispatcher.layer.settings.bound
         return max(usual, default=0) + (2 * bound.max_error if bound else 0)
 
     def trace(self) -> tuple[Any, list[Fate]]:

@@ -8,7 +8,7 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
-from torchplan.attaching import placing, wiring
+from torchplan.attaching import installation, placing
 from torchplan.attaching.attach import suspended
 from torchplan.errors import ExampleError, UsageError, summarize
 from torchplan.example import decode
@@ -41,7 +41,7 @@ def pipeline_stage(
         device: Where this rank's stage runs. By default, `best_device()`.
         group: The process group. By default, all ranks.
     """
-    wiring.named_layers(model)
+    installation.named_layers(model)
     if not (dist.is_available() and dist.is_initialized()):
         raise UsageError(
             "A pipeline needs torch.distributed.init_process_group to be called first."
@@ -105,7 +105,9 @@ def _is_chain(outline: Outline, stages: dict[str, int]) -> bool:
     """Whether every container that is cut only calls its children in turn."""
     cut = [it for name, it in outline.modules.items() if len(_stages_in(name, stages)) > 1]
     shared = len(outline.aliases) > len(outline.modules)
-    hooked = any(it._forward_hooks or it._forward_pre_hooks or wiring.is_replaced(it) for it in cut)
+    hooked = any(
+        it._forward_hooks or it._forward_pre_hooks or installation.is_replaced(it) for it in cut
+    )
     return all(map(_is_sequential, cut)) and not (hooked or (cut and shared))
 
 

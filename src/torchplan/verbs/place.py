@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.attaching import placing, wiring
+from torchplan.attaching import installation, placing
 from torchplan.errors import UsageError
 from torchplan.placement import assignment, partition
 from torchplan.placement.assignment import Outline
@@ -43,7 +43,7 @@ def place(
         multigpu_strategy: Cuts as neural-style takes them: "3,7" is after the 3rd and 7th layers.
         backward: Whether a step has a backward pass. By default, as in `tune`.
     """
-    wiring.named_layers(model)
+    installation.named_layers(model)
     if isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         raise UsageError(f"Place the model first, and then wrap it in {type(model).__name__}.")
     outline, backward = Outline(model), arguments.flag(backward, "backward")
@@ -75,7 +75,7 @@ def place(
             splitting.check_fit(split, chosen)
         found = assignment.by_cuts(outline, sizes.order, cuts, listed)
 
-    with wiring.editing(model) as all_layers:
+    with installation.editing(model) as all_layers:
         placing.settle(model, all_layers, assignment.placement_from(outline, found, listed, target))
     if example is not None:
         print(split)

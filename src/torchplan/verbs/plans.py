@@ -8,7 +8,7 @@ import msgspec
 from torch import nn
 
 from torchplan import accuracy
-from torchplan.attaching import placing, wiring
+from torchplan.attaching import installation, placing
 from torchplan.attaching.attach import detach
 from torchplan.candidate import STOCK, original_name
 from torchplan.candidates import candidates_for, is_known, known_names
@@ -48,7 +48,7 @@ def plan_of(model: nn.Module) -> Plan:
 
 
 def snapshot(model: nn.Module, outcome: Outcome | None = None, split: Split | None = None) -> Plan:
-    modules, layers = wiring.named_layers(model), wiring.layers_of(model)
+    modules, layers = installation.named_layers(model), installation.layers_of(model)
     whole = {name: _with_own_rules(layer, layers[""].settings) for name, layer in layers.items()}
     plans = {name: plan for name, plan in whole.items() if plan}
     identities = {name: _identity(modules[name]) for name in plans}
@@ -82,7 +82,7 @@ def apply(
     it has a placement, the model is moved.
     """
     data = data_of(plan_or_path if isinstance(plan_or_path, Plan) else Plan.load(plan_or_path))
-    with wiring.editing(model) as layers:
+    with installation.editing(model) as layers:
         _check_fit(data, model)
         base = msgspec.structs.replace(data.settings, rules=layers[""].settings.rules)
         settings = arguments.updated_settings(base, data.settings.rules, on_miss, None)
@@ -124,7 +124,7 @@ def _more_precise(problem: Problem, choice: Choice) -> str:
     return INT16 if gains else ""
 
 
-def _report_bound(model: nn.Module, layers: wiring.Layers, widened: list[str]) -> None:
+def _report_bound(model: nn.Module, layers: installation.Layers, widened: list[str]) -> None:
     root = layers[""]
     root.metric, bound = None, root.settings.bound
     root.warned.discard(OTHER_WEIGHTS)
@@ -178,7 +178,7 @@ def _placement_here(given: Placement, model: nn.Module) -> Placement:
 
 def refresh(model: nn.Module) -> None:
     """Drops the packed weights, so that the next call packs them from the weights as they are."""
-    layers = wiring.layers_of(model)
+    layers = installation.layers_of(model)
     for layer in layers.values():
         layer.packed.clear()
     layers[""].mind_weights()
@@ -186,7 +186,7 @@ def refresh(model: nn.Module) -> None:
 
 def reset(model: nn.Module) -> None:
     """Makes the model stock again: no plan, and no trace in its pickles. No weight is moved."""
-    wiring.uninstall(model)
+    installation.uninstall(model)
     for copy in copies.held_by(model):
         for module in copy.modules():
             detach(module)
@@ -216,7 +216,7 @@ def _check_fit(data: PlanData, model: nn.Module) -> None:
         weight = f" with a {format_shape(identity.weight)} weight" if identity.weight else ""
         return f"a {identity.type}{weight}"
 
-    modules, cause = wiring.named_layers(model), ""
+    modules, cause = installation.named_layers(model), ""
     lazy = any(map(nn.parameter.is_lazy, model.parameters()))
     for name, planned in data.identities.items():
         if name not in modules:

@@ -8,7 +8,7 @@ from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS
 from torchplan.choice import AUTO
 from torchplan.errors import UsageError, suggest
-from torchplan.runtime.router import forget_all_routes
+from torchplan.runtime.dispatcher import forget_all_calls
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*(\.[a-z0-9_]+)*")
 
@@ -24,7 +24,7 @@ def register(candidate: Candidate[Any] | type[Candidate[Any]]) -> Any:
         raise UsageError(f"register takes a torchplan.Candidate, got {candidate!r}.")
     _check(instance)
     candidates.add(instance)
-    forget_all_routes()
+    forget_all_calls()
     return candidate
 
 
@@ -32,7 +32,7 @@ def unregister(name: str) -> None:
     """Removes a registered candidate."""
     if not candidates.remove(name):
         raise UsageError(f"No candidate {name!r} has been registered.")
-    forget_all_routes()
+    forget_all_calls()
 
 
 def _check(candidate: Candidate[Any]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.attaching.attach import suspended
 from torchplan.candidates import candidates_for
 from torchplan.errors import UsageError
@@ -54,7 +54,7 @@ def sizes_of(outline: Outline, example: Any, backward: bool | None) -> sizing.Si
         return sizing.by_weights(outline)
     model = outline.model
     backward = wants_backward(model, [Example(example, 1, model)], backward)
-    layers = wiring.layers_of(model)
+    layers = installation.layers_of(model)
     workspaces = {name: _workspace(it) for name, it in layers.items() if it.plan.choices}
     with suspended(model, placed=False):
         return sizing.by_example(outline, decode(example, model), backward, workspaces)

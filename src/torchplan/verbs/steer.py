@@ -9,7 +9,7 @@ import msgspec
 import torch
 from torch import nn
 
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.candidates import OPERATIONS, operation_of
 from torchplan.choice import AUTO, EVERY_OP, Pin, with_pins
 from torchplan.errors import FallbackWarning, PlanWarning, RuleError, UsageError
@@ -54,7 +54,7 @@ def pin(
         raise UsageError("Name a candidate to pin, such as 'winograd', or 'auto' to unpin.")
     ops = arguments.operation_names(op)
     each_op: list[str | None] = [*ops] if ops else [None]
-    with wiring.editing(model) as all_layers:
+    with installation.editing(model) as all_layers:
         chosen = _chosen_layers(model, layers, all_layers, ops)
         for direction, name in names.items():
             pins = [Pin(name, direction, each) for each in each_op]
@@ -95,7 +95,7 @@ def require(
     """
     rules = arguments.rules_from(deterministic, max_workspace, tolerance, flush_denormals, exclude)
     ops = arguments.operation_names(op)
-    with wiring.editing(model) as all_layers:
+    with installation.editing(model) as all_layers:
         chosen = _chosen_layers(model, layers, all_layers, ops)
         _warn_if_borrowed(chosen, all_layers)
         for layer, operations in chosen.items():
@@ -110,7 +110,10 @@ def require(
 
 
 def _chosen_layers(
-    model: nn.Module, selection: arguments.Selection, layers: wiring.Layers, ops: list[str] | None
+    model: nn.Module,
+    selection: arguments.Selection,
+    layers: installation.Layers,
+    ops: list[str] | None,
 ) -> dict[Layer, list[Operation[Any]]]:
     """Those that can make a call, each with the operations that it can be of."""
     modules = arguments.select_layers(model, selection)
@@ -120,7 +123,9 @@ def _chosen_layers(
         )
         warnings.warn(message, FallbackWarning, stacklevel=3)
     chosen = {
-        layers[name]: [each for each in wiring.operations_in(module) if not ops or each.name in ops]
+        layers[name]: [
+            each for each in installation.operations_in(module) if not ops or each.name in ops
+        ]
         for name, module in modules.items()
         if name in layers
     }
@@ -131,7 +136,7 @@ def _chosen_layers(
     return {layer: operations for layer, operations in chosen.items() if operations}
 
 
-def _warn_if_borrowed(chosen: Container[Layer], layers: wiring.Layers) -> None:
+def _warn_if_borrowed(chosen: Container[Layer], layers: installation.Layers) -> None:
     for name, layer in layers.items():
         owner, _, attribute = name.rpartition(".")
         if name and layer in chosen and layers[owner] not in chosen:

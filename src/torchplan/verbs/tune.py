@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from torchplan.attaching import wiring
+from torchplan.attaching import installation
 from torchplan.choice import ErrorBound, OnMiss, WeightCheck
 from torchplan.errors import PlanWarning, UsageError
 from torchplan.native import extension
@@ -79,7 +79,7 @@ def tune(
         on_miss = "tune"
     count, goal = arguments.threads(threads, bool(examples))
     outcome = None
-    with using(count), wiring.editing(model) as layers:
+    with using(count), installation.editing(model) as layers:
         root = layers[""]
         extension.warn_if_missing()
         bound, metric = arguments.error_bound(max_error, metric, root, bool(examples))
@@ -123,7 +123,7 @@ def _searching(
     return msgspec.structs.replace(outcome, threads=(*trials,), tuning=seconds)
 
 
-def _replace_bound(layers: wiring.Layers, bound: ErrorBound | None) -> None:
+def _replace_bound(layers: installation.Layers, bound: ErrorBound | None) -> None:
     """A max_error is for one module's outputs, and says nothing of its parts' or its owner's."""
     root, message = layers[""], ""
     if bound and root.settings.bound and not root.own_bound():

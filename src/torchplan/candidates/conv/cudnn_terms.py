@@ -10,11 +10,11 @@ from torchplan import accuracy
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.native.cudnn import engines, errata, gpu, library
 from torchplan.native.cudnn.constants import Heuristic, Note
-from torchplan.native.cudnn.engines import Config, Convolution, Facts, Role
+from torchplan.native.cudnn.engines import Config, Convolution, Facts, flags_from_old_pickle
 from torchplan.problem import Layout
 
 # A transposed convolution goes from y to x.
-_RESULTS: dict[str, tuple[Role, Role]] = {
+_RESULTS: dict[str, tuple[flags_from_old_pickle, flags_from_old_pickle]] = {
     "forward": ("y", "x"),
     "grad_input": ("x", "y"),
     "grad_weight": ("w", "w"),

@@ -24,8 +24,8 @@ from torchplan.problem import Layout, Shape
 ALIGNMENT = 16  # bytes, promised of every tensor; tensor cores need that much
 
 # The filter w slides over x to give y. Any two of them, or their gradients, give the third.
-Role = Literal["x", "w", "y"]
-ROLES: tuple[Role, ...] = ("x", "w", "y")
+flags_from_old_pickle = Literal["x", "w", "y"]
+ROLES: tuple[flags_from_old_pickle, ...] = ("x", "w", "y")
 UIDS = dict(zip(ROLES, (1, 2, 3), strict=True))
 
 # By the role of the result: the kind, its attributes' prefix, and what it calls w, x and y.
@@ -41,7 +41,7 @@ _MOST_KNOBS = 16  # of one engine. Asked how many there are, cuDNN answers 0.
 class Convolution(NamedTuple):
     """A problem as cuDNN sees it: dense, 2-D or 3-D. The groups follow from the channels."""
 
-    result: Role
+    result: flags_from_old_pickle
     dtype: str
     layout: Layout
     x: Shape
@@ -66,7 +66,7 @@ class Facts(NamedTuple):
     compiles: bool = False  # its kernel is compiled when a plan is made
 
 
-def _tensor(convolution: Convolution, role: Role) -> Descriptor:
+def _tensor(convolution: Convolution, role: flags_from_old_pickle) -> Descriptor:
     shape = getattr(convolution, role)
     return Descriptor(
         Kind.TENSOR_DESCRIPTOR,

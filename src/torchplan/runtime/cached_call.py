@@ -1,4 +1,4 @@
-"""A route: everything that happens to calls with one signature in one layer, worked out once."""
+"""A cached call: all that happens to calls with one signature in one layer, worked out once."""
 
 import functools
 from collections.abc import Callable
@@ -22,12 +22,12 @@ from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.packed import base_of
 from torchplan.runtime.standins import as_stock_sees, hold
 
-Route = Callable[..., Any]  # takes the operands
+CachedCall = Callable[..., Any]  # takes the operands
 
 
-def find_route(
+def make_cached_call(
     layer: Layer, operation: Operation[Any], operands: Operands, options: Options, arrival: Arrival
-) -> Route:
+) -> CachedCall:
     held_input = arrival.held_input
 
     def stock(first: Any, *others: Any) -> Any:
@@ -53,12 +53,12 @@ def find_route(
     if not operation.gives_one_tensor(problem):
         arrival = arrival._replace(may_hold=False)
     if any(tracked):
-        route = _tracked(layer, operation, problem, seen, tracked, arrival)
+        cached = _tracked(layer, operation, problem, seen, tracked, arrival)
     else:
-        route = _untracked(layer, problem, seen, arrival)
-    if route is None:
+        cached = _untracked(layer, problem, seen, arrival)
+    if cached is None:
         return stock
-    return _under_autocast(route, cast) if cast else route
+    return _under_autocast(cached, cast) if cast else cached
 
 
 def problem_of(
@@ -73,7 +73,7 @@ def problem_of(
 
 def _untracked(
     layer: Layer, problem: Problem, operands: Operands, arrival: Arrival
-) -> Route | None:
+) -> CachedCall | None:
     step = layer.step(problem, arrival, operands)
     solver = step.solver
     if step.conditions.hold_output:
@@ -94,7 +94,7 @@ def _tracked(
     operands: Operands,
     tracked: list[bool],
     arrival: Arrival,
-) -> Route | None:
+) -> CachedCall | None:
     asked, stock_gradients = problem, []
     if isinstance(operation, Joint):
         problem = problem.towards("backward")
@@ -128,18 +128,22 @@ def _is_changing(weight: Tensor, module: nn.Module | None) -> bool:
     return weight.requires_grad or not any(weight is tensor for tensor in kept)
 
 
-def _stepping_back(layer: Layer, operation: Operation[Any], stock: Route, reason: str) -> Route:
-    def route(*operands: Any) -> Any:
+def _stepping_back(
+    layer: Layer, operation: Operation[Any], stock: CachedCall, reason: str
+) -> CachedCall:
+    def cached(*operands: Any) -> Any:
         layer.step_back(operation, operands[0], reason)
         return stock(*operands)
 
-    return route
+    return cached
 
 
-def _unplanned(layer: Layer, operation: Operation[Any], stock: Route, must_work: bool) -> Route:
+def _unplanned(
+    layer: Layer, operation: Operation[Any], stock: CachedCall, must_work: bool
+) -> CachedCall:
     """For empty tensors, integers and the like, and for calls that stock PyTorch rejects."""
 
-    def route(*operands: Any) -> Any:
+    def cached(*operands: Any) -> Any:
         result = stock(*operands)
         first = operands[0]
         if must_work and first.numel() and layer.pinned_away(operation):
@@ -152,7 +156,7 @@ def _unplanned(layer: Layer, operation: Operation[Any], stock: Route, must_work:
             layer.observer.left_to_stock(layer, operation.name, first, reason, gated=False)
         return result
 
-    return route
+    return cached
 
 
 def _autocaster(
@@ -173,9 +177,9 @@ def _autocaster(
     return lambda operands: tuple(map(cast, operands)) if dtype else operands
 
 
-def _under_autocast(route: Route, cast: Callable[[Operands], Operands]) -> Route:
+def _under_autocast(cached: CachedCall, cast: Callable[[Operands], Operands]) -> CachedCall:
     def casting(*operands: Any) -> Any:
         with private.without_autocast():
-            return route(*cast(operands))
+            return cached(*cast(operands))
 
     return casting

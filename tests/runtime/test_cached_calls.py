@@ -1,4 +1,4 @@
-"""A layer that is changed, or called differently, once it has a route does what stock does."""
+"""A layer that is changed, or called differently, after its first call does what stock does."""
 
 import copy
 
@@ -9,7 +9,7 @@ from support import assert_close, conv, image
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchplan
-from torchplan.runtime import router
+from torchplan.runtime import dispatcher
 
 
 @pytest.fixture
@@ -22,7 +22,7 @@ def warm():
 
 @torch.no_grad()
 def test_a_warm_layer_finds_no_route_again(warm, monkeypatch):
-    monkeypatch.setattr(router, "find_route", None)
+    monkeypatch.setattr(dispatcher, "make_cached_call", None)
     assert_close(*(each(torch.ones(image().shape)) for each in warm))
 
 

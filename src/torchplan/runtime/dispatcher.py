@@ -1,4 +1,4 @@
-"""Router: finds a call's route from its signature. This is the hot path."""
+"""Dispatcher: finds a call's cached call from its signature. This is the hot path."""
 
 import operator
 import weakref
@@ -14,14 +14,14 @@ from torchplan.native.private import any_autocast, switches
 from torchplan.operation import Operands, Operation, Options
 from torchplan.placement.post import Post
 from torchplan.runtime import gate, uses
+from torchplan.runtime.cached_call import CachedCall, make_cached_call
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
 from torchplan.runtime.repeat import Repeat
-from torchplan.runtime.route import Route, find_route
 from torchplan.runtime.standins import Held, current_region, settle, state
 
-ROUTER = "_torchplan"  # its key in a module's __dict__
-_MOST_ROUTES = 128  # in one layer, however many shapes pass through
+DISPATCHER = "_torchplan"  # its key in a module's __dict__
+_MOST_CALLS = 128  # in one layer, however many shapes pass through
 
 traits = operator.attrgetter("shape", "dtype", "device", "layout", "requires_grad", "__class__")
 
@@ -31,48 +31,50 @@ uses.install()
 class Flags(msgspec.Struct, frozen=True, kw_only=True):
     """What a module does for its model. Pickles hold it, so fields can only be added."""
 
-    routing: bool = False  # its own calls come to the router
+    dispatches: bool = False  # its own calls come to the dispatcher
     opens_region: bool = False
     fusing: bool = False  # the model's plan fuses calls
     captures: bool = False  # without gradients, it runs as a graph if it can
     trains: bool = False  # the same with gradients on
     pinned_inside: bool = False  # a fast path of torch's would pass a pin by
     scope_above: bool = False  # the model around it has scopes
-    detached: bool = False  # only other code that wrapped an entry still calls it
+    detached: bool = False  # only other code that wrapped a wrapper still calls it
     tracks: bool = False  # it opens regions with gradients on too
     passive: bool = False  # compiling.shares would find no share in any of its calls
 
 
-def Role(*fields: bool) -> Flags:
+def flags_from_old_pickle(*fields: bool) -> Flags:
     """Makes the flags of a pickle from release 0.1, which names this."""
-    names = "routing opens_region fusing _ _ _ pinned_inside scope_above detached tracks _ passive"
+    names = (
+        "dispatches opens_region fusing _ _ _ pinned_inside scope_above detached tracks _ passive"
+    )
     old = dict(zip(names.split(), fields, strict=True))
     del old["_"]
     return Flags(**old, captures=old["opens_region"] and old["fusing"])
 
 
-class Router:
-    """What a planned module carries. Routes refer to the layer and never back to this."""
+class Dispatcher:
+    """What a planned module carries. Cached calls refer to the layer and never back to this."""
 
     def __init__(self, layer: Layer) -> None:
-        self.layer, self.role = layer, Flags()
+        self.layer, self.flags = layer, Flags()
         self.post: Post | None = None
         self.graphs: Any = None  # capture.graphs.Graphs, from the first call that could use one
         self.repeat: Repeat | None = None
-        self._routes: dict[Any, Route] = {}
+        self._cached_calls: dict[Any, CachedCall] = {}
         self._hook_tables: list[Any] | None = None
         # Live tables of the modules inside, and copies from when their hook tables were listed.
         self._states: list[dict[str, Any]] = []
         self._children: list[Any] = []
         self._children_then: list[Any] = []
-        _routers.add(self)
+        _dispatchers.add(self)
 
     def stock_twin(self) -> Any:
         """A shallow copy of the module that has nothing of ours."""
         raise NotImplementedError
 
-    def forget_routes(self) -> None:
-        self._routes.clear()
+    def forget_calls(self) -> None:
+        self._cached_calls.clear()
         self._hook_tables = self.repeat = None
         if self.graphs:
             self.graphs.forget_programs()
@@ -82,7 +84,7 @@ class Router:
         region, tracks = state.region, is_grad_enabled()
         if region is not None and region.tracks is tracks:
             return False
-        if tracks and (not self.role.tracks or private.saves_through_hooks()):
+        if tracks and (not self.flags.tracks or private.saves_through_hooks()):
             return False
         if self._hook_tables is None or self._children != self._children_then:
             self._states = [vars(each) for each in module.modules() if each is not module]
@@ -91,7 +93,7 @@ class Router:
             self._children = [table for table in tables if isinstance(table, dict) and table]
             self._children_then = [dict(table) for table in self._children]
             self._hook_tables = [True] if compiled else private.hook_tables(module)
-            self._hook_tables += private.hook_tables(module, "backward") * self.role.tracks
+            self._hook_tables += private.hook_tables(module, "backward") * self.flags.tracks
         watched = any(self._hook_tables) or any(map(private.compiled_in_place, self._states))
         return not watched and not gate.closed()
 
@@ -99,7 +101,7 @@ class Router:
         """The caller has found the gate open."""
         first = operands[0]
         if type(first) is not Held:
-            return self._route(operation, operands, options, False)(*operands)
+            return self._cached_call(operation, operands, options, False)(*operands)
         for other in operands if current_region() is None else operands[1:]:
             settle(other)
         if type(first) is not Held:
@@ -107,27 +109,27 @@ class Router:
         plain: Any = first
         plain.__class__ = Tensor
         try:
-            return self._route(operation, operands, options, True)(*operands)
+            return self._cached_call(operation, operands, options, True)(*operands)
         finally:
             plain.__class__ = Held
 
     def note_for_repeats(self, module: torch.nn.Module, shortcut: Any, first: Tensor) -> None:
         """After a module's `shortcut` has taken a plain tensor through the open gate."""
         repeat = self.repeat
-        if not (repeat and repeat.guard.holds(module)) or len(repeat.routes) >= _MOST_ROUTES:
+        if not (repeat and repeat.guard.holds(module)) or len(repeat.cached_calls) >= _MOST_CALLS:
             repeat = self.repeat = Repeat(module)
 
         def note(operation: Operation[Any], operands: Operands, options: Options) -> Tensor:
             if repeat.is_for(operands, first):
-                route = self._route(operation, operands, options, False)
-                repeat.routes[first.stride(), traits(first)] = route
+                cached = self._cached_call(operation, operands, options, False)
+                repeat.cached_calls[first.stride(), traits(first)] = cached
             return operands[0]
 
         shortcut(note, module, first)
 
-    def _route(
+    def _cached_call(
         self, operation: Operation[Any], operands: Operands, options: Options, held_input: bool
-    ) -> Route:
+    ) -> CachedCall:
         grad, may_hold = private.records_gradients(), bool(state.region and current_region())
         infers = not grad and private.infers()
         key: Any
@@ -144,22 +146,22 @@ class Router:
                 operands[0].is_cuda and _precisions(operation.kind),
                 *_signature(operands),
             )
-            route = self._routes.get(key)
+            cached = self._cached_calls.get(key)
         except (RuntimeError, TypeError):  # a tensor with no strides, or options with no hash
-            key = route = None
-        if route is None:
-            route = find_route(
+            key = cached = None
+        if cached is None:
+            cached = make_cached_call(
                 self.layer,
                 operation,
                 operands,
                 options,
                 Arrival(held_input, may_hold, infers=infers),
             )
-            if len(self._routes) >= _MOST_ROUTES:
-                self._routes.clear()
+            if len(self._cached_calls) >= _MOST_CALLS:
+                self._cached_calls.clear()
             if key is not None:
-                self._routes[key] = route
-        return route
+                self._cached_calls[key] = cached
+        return cached
 
 
 def _signature(operands: Operands) -> list[Any]:
@@ -176,12 +178,12 @@ def _autocast_state(device: str) -> Any:
     return enabled and torch.get_autocast_dtype(device)
 
 
-_routers: weakref.WeakSet[Router] = weakref.WeakSet()
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
-def forget_all_routes() -> None:
+def forget_all_calls() -> None:
     """For when a name has come to stand for another kernel."""
-    for router in list(_routers):
-        router.forget_routes()
-        router.layer.forget_checks()
-        router.layer.packed.clear()
+    for dispatcher in list(_dispatchers):
+        dispatcher.forget_calls()
+        dispatcher.layer.forget_checks()
+        dispatcher.layer.packed.clear()

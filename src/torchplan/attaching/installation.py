@@ -9,16 +9,16 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.attaching.attach import attach, detach, post_of, router_of, set_entries
-from torchplan.attaching.entry import entry_behind
+from torchplan.attaching.attach import attach, detach, dispatcher_of, post_of, set_wrappers
 from torchplan.attaching.transformers import WITH_FAST_PATHS
+from torchplan.attaching.wrapper import wrapper_behind
 from torchplan.candidates import FRONTS, OPERATIONS, operation_of
 from torchplan.choice import LayerPlan, Settings
 from torchplan.errors import UsageError
 from torchplan.native import extension, private
 from torchplan.operation import Operation
+from torchplan.runtime.dispatcher import Flags
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.router import Flags
 
 Layers = dict[str, Layer]
 
@@ -45,9 +45,11 @@ def layers_of(model: nn.Module) -> Layers:
     """A layer for every module: its own, or a blank one that `install` can attach."""
     layers: Layers = {}
     for name, module in named_layers(model).items():
-        router = router_of(module)
+        dispatcher = dispatcher_of(module)
         settings = layers[name.rpartition(".")[0]].settings if name else Settings()
-        layers[name] = router.layer if router else Layer(module, name, LayerPlan(), settings)
+        layers[name] = (
+            dispatcher.layer if dispatcher else Layer(module, name, LayerPlan(), settings)
+        )
     return layers
 
 
@@ -55,7 +57,7 @@ def layers_of(model: nn.Module) -> Layers:
 def editing(model: nn.Module, keep: bool = True) -> Iterator[Layers]:
     """Installs the layers as the block leaves them. If it raises, the model is as it was."""
     layers = layers_of(model)
-    untouched = [module for module in model.modules() if router_of(module) is None]
+    untouched = [module for module in model.modules() if dispatcher_of(module) is None]
     before = {n: (it.plan.copy(), it.settings, dict(it.races)) for n, it in layers.items()}
     names = {layer: layer.name for layer in layers.values()}
     kept = False
@@ -84,10 +86,12 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
     modules = {name: module for name, it in layers.items() if (module := it.module()) is not None}
     pinned = _with_ancestors(name for name, layer in layers.items() if layer.pinned_away())
     fusing = holding or any(layer.fuses() for layer in layers.values())
-    routed = {n: _routed_methods(m, layers[n], n in pinned, fusing) for n, m in modules.items()}
-    root = router_of(model)
-    scope_above = root is not None and root.role.scope_above
-    scoped = scope_above or any(routed[n] and not _is_leaf(m) for n, m in modules.items())
+    dispatched = {
+        n: _dispatched_methods(m, layers[n], n in pinned, fusing) for n, m in modules.items()
+    }
+    root = dispatcher_of(model)
+    scope_above = root is not None and root.flags.scope_above
+    scoped = scope_above or any(dispatched[n] and not _is_leaf(m) for n, m in modules.items())
 
     choices = {name: layer.plan.choices.values() for name, layer in layers.items()}
     holders = (
@@ -99,7 +103,8 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
     posts = {
         name: post
         for name, module in modules.items()
-        if (post := post_of(module)) and layers[name] is getattr(router_of(module), "layer", None)
+        if (post := post_of(module))
+        and layers[name] is getattr(dispatcher_of(module), "layer", None)
     }
     training = capturing
     if capturing is None:
@@ -113,47 +118,47 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
     )
     trains = {name for name in trains if not _is_leaf(modules[name])}
 
-    def entries_for(name: str, module: nn.Module) -> set[str]:
+    def wrappers_for(name: str, module: nn.Module) -> set[str]:
         needs_shield = scoped and (
             isinstance(module, WITH_FAST_PATHS) or not is_quiet(type(module))
         )
         wanted = _has_forward(module) and (name in regions or name in trains or needs_shield)
         placed = posts[name].methods if name in posts else frozenset()
-        return routed[name] | placed | ({"forward"} if wanted else set())
+        return dispatched[name] | placed | ({"forward"} if wanted else set())
 
-    entries = {name: entries_for(name, module) for name, module in modules.items()}
-    busy = (name for name in modules if entries[name] or layers[name].plan)
+    wrappers = {name: wrappers_for(name, module) for name, module in modules.items()}
+    busy = (name for name in modules if wrappers[name] or layers[name].plan)
     kept = _with_ancestors(["", *posts, *busy])
     warned = root.layer.warned if root else set()
     for name, module in modules.items():
-        layer, router = layers[name], router_of(module)
-        if name not in kept or (router and router.layer is not layer):
+        layer, dispatcher = layers[name], dispatcher_of(module)
+        if name not in kept or (dispatcher and dispatcher.layer is not layer):
             detach(module)
         if name not in kept:
             continue
-        router = router_of(module) or attach(module, layer)
+        dispatcher = dispatcher_of(module) or attach(module, layer)
         layer.name, layer.warned = name, warned
-        router.role = Flags(
-            routing=bool(routed[name]),
+        dispatcher.flags = Flags(
+            dispatches=bool(dispatched[name]),
             opens_region=name in regions,
             fusing=fusing and extension.kernels is not None,
             captures=name in captures,
             trains=name in trains,
             passive=name not in pinned
-            and (not routed[name] or _is_left_to_compiler(module, layer)),
+            and (not dispatched[name] or _is_left_to_compiler(module, layer)),
             tracks=tracks,
             pinned_inside=name in pinned,
             scope_above=scoped if name else scope_above,
         )
-        router.graphs = router.graphs if name in captures or name in trains else None
-        router.forget_routes()
-        set_entries(module, router, entries[name])
+        dispatcher.graphs = dispatcher.graphs if name in captures or name in trains else None
+        dispatcher.forget_calls()
+        set_wrappers(module, dispatcher, wrappers[name])
 
 
 def uninstall(model: nn.Module) -> None:
     _check_is_module(model)
-    root = router_of(model)
-    if root and root.role.scope_above:  # it is part of a larger model, whose scopes must stay out
+    root = dispatcher_of(model)
+    if root and root.flags.scope_above:  # it is part of a larger model, whose scopes must stay out
         install(
             model, {n: Layer(m, n, LayerPlan(), Settings()) for n, m in named_layers(model).items()}
         )
@@ -219,8 +224,8 @@ def _has_forward(module: nn.Module) -> bool:
 def is_replaced(module: nn.Module) -> bool:
     """Whether other code has put a forward method on the instance."""
     own = vars(module).get("forward")
-    entry = entry_behind(own)
-    return (entry.foreign if entry else own) is not None
+    wrapper = wrapper_behind(own)
+    return (wrapper.foreign if wrapper else own) is not None
 
 
 def _is_leaf(module: nn.Module) -> bool:
@@ -235,8 +240,10 @@ def _is_left_to_compiler(module: nn.Module, layer: Layer) -> bool:
     return type(module) is nn.BatchNorm2d and layer.absorbs()
 
 
-def _routed_methods(module: nn.Module, layer: Layer, pinned_inside: bool, fusing: bool) -> set[str]:
-    # Under torch.compile, only its router can keep a batch norm out of a chain.
+def _dispatched_methods(
+    module: nn.Module, layer: Layer, pinned_inside: bool, fusing: bool
+) -> set[str]:
+    # Under torch.compile, only its dispatcher can keep a batch norm out of a chain.
     pinned_inside |= bool(layer.plan.exact or layer.observer)  # they look at its fast path's masks
     if not (layer.can_leave_stock() or (fusing and not layer.absorbs())):
         return {"forward"} if pinned_inside and isinstance(module, WITH_FAST_PATHS) else set()

@@ -1,4 +1,4 @@
-"""Entry: what stands in for one method of one module.
+"""MethodWrapper: what stands in for one method of one module.
 
 It sits in the instance's `__dict__` as a bound method, so the class is untouched and the signature
 is the original's.
@@ -24,14 +24,14 @@ from torchplan.native.private import function_modes
 from torchplan.operation import Bilinear
 from torchplan.placement import post
 from torchplan.runtime import gate
-from torchplan.runtime.patches import none_patched, unroutable
+from torchplan.runtime.dispatcher import Dispatcher, traits
+from torchplan.runtime.patches import none_patched, undispatchable
 from torchplan.runtime.repeat import can_repeat
-from torchplan.runtime.router import Router, traits
 from torchplan.runtime.standins import Held, in_new_region
 
 
 def _template(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A call of the model arrives here, with the entry for `self`."""
+    """A call of the model arrives here, with the wrapper for `self`."""
     if is_dynamo_compiling():
         return traced(self, args, kwargs)
     return self.enter(args, kwargs)
@@ -46,12 +46,14 @@ def _function_for(method: Callable[..., Any], name: str) -> Callable[..., Any]:
     return function
 
 
-class Entry:
+class MethodWrapper:
     """`foreign` is what other code had put on the instance under this name, if anything."""
 
-    def __init__(self, router: Router, name: str, foreign: Callable[..., Any] | None) -> None:
-        self.router, self.name, self.foreign = router, name, foreign
-        self.module = router.layer.module
+    def __init__(
+        self, dispatcher: Dispatcher, name: str, foreign: Callable[..., Any] | None
+    ) -> None:
+        self.dispatcher, self.name, self.foreign = dispatcher, name, foreign
+        self.module = dispatcher.layer.module
         kind = type(self._alive())
         self.is_direct = name == "forward" and foreign is None
         operation = operation_of(kind) if self.is_direct else None
@@ -78,7 +80,7 @@ class Entry:
         return self.bound()  # how pickle restores a bound method
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Entry, (self.router, self.name, self.foreign)
+        return MethodWrapper, (self.dispatcher, self.name, self.foreign)
 
     def original(self) -> Callable[..., Any]:
         module = self._alive()
@@ -86,7 +88,7 @@ class Entry:
 
     def call_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What torch.compile traces. A call that placement has to help is left out of the graph."""
-        placed = self.router.post
+        placed = self.dispatcher.post
         if placed is not None and not post.is_idle(placed, self.name, args, kwargs):
             return _enter_eagerly(self, args, kwargs)
         return self._call_stock(args, kwargs)
@@ -98,33 +100,37 @@ class Entry:
         return getattr(type(module), self.name)(module, *args, **kwargs)
 
     def enter(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        router, module = self.router, self.module()
-        repeat, first = router.repeat, args[0] if len(args) == 1 and not kwargs else None
+        dispatcher, module = self.dispatcher, self.module()
+        repeat, first = dispatcher.repeat, args[0] if len(args) == 1 and not kwargs else None
         if repeat and self._repeats and type(first) is Tensor and module is not None:
             if not repeat.guard.holds(module):
-                router.repeat = repeat = None  # and so lets go of weights that were replaced
+                dispatcher.repeat = repeat = None  # and so lets go of weights that were replaced
             elif first.layout is strided and not first.is_nested:
-                route = repeat.routes.get((first.stride(), traits(first)))
-                if route:
-                    return route(first, *repeat.weights)
-        role = router.role
+                cached = repeat.cached_calls.get((first.stride(), traits(first)))
+                if cached:
+                    return cached(first, *repeat.weights)
+        flags = dispatcher.flags
         idle = not (
-            role.routing or role.opens_region or role.captures or role.trains or function_modes()
+            flags.dispatches
+            or flags.opens_region
+            or flags.captures
+            or flags.trains
+            or function_modes()
         )
-        if idle and self.is_direct and module is not None and router.post is None:
+        if idle and self.is_direct and module is not None and dispatcher.post is None:
             return type(module).forward(module, *args, **kwargs)
-        if function_modes() and not role.detached and scope.any_scope():
+        if function_modes() and not flags.detached and scope.any_scope():
             # A parent's scope must not see our calls.
             return scope.outside_scopes(self.enter, args, kwargs)
-        if router.post is None:
+        if dispatcher.post is None:
             return self._run(args, kwargs)
         if self.name == post.CONVERT:
             return self._convert(*args, **kwargs)
-        return post.call(router.post, self._alive(), self.name, self._run, args, kwargs)
+        return post.call(dispatcher.post, self._alive(), self.name, self._run, args, kwargs)
 
     def _convert(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         result = self._call_stock((fn, *args), kwargs)
-        placed = self.router.post
+        placed = self.dispatcher.post
         if all(args) and kwargs.get("recurse", True) and placed and placed.follow:
             placed.follow(self._alive(), fn)
         return result
@@ -133,56 +139,58 @@ class Entry:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], wrap: post.Wrap | None = None
     ) -> Any:
         """`wrap` puts a landing around the module's own code, inside any scope."""
-        router, module = self.router, self.module()
-        role = router.role
+        dispatcher, module = self.dispatcher, self.module()
+        flags = dispatcher.flags
         if module is None:
             module = self._alive()
         pristine = none_patched()
-        if not pristine and (role.routing or role.opens_region) and (name := unroutable()):
-            router.layer.step_back_for(f"a patch to torch.nn.functional.{name}")
+        if not pristine and (flags.dispatches or flags.opens_region) and (name := undispatchable()):
+            dispatcher.layer.step_back_for(f"a patch to torch.nn.functional.{name}")
             return (wrap(self.original()) if wrap else self.original())(*args, **kwargs)
-        if role.captures and self.name == "forward" and not (wrap or is_grad_enabled()):
+        if flags.captures and self.name == "forward" and not (wrap or is_grad_enabled()):
             if exporter := capturing.current.graphs:
-                return exporter.call(router, module, args, kwargs, self._by_layer)
-            router.graphs = router.graphs or Graphs()
-            return router.graphs.call(router, module, args, kwargs, self._by_layer)
-        if role.trains and self.name == "forward" and not wrap and is_grad_enabled():
-            router.graphs = router.graphs or Graphs()
-            return router.graphs.in_training().call(router, module, args, kwargs, self._by_layer)
+                return exporter.call(dispatcher, module, args, kwargs, self._by_layer)
+            dispatcher.graphs = dispatcher.graphs or Graphs()
+            return dispatcher.graphs.call(dispatcher, module, args, kwargs, self._by_layer)
+        if flags.trains and self.name == "forward" and not wrap and is_grad_enabled():
+            dispatcher.graphs = dispatcher.graphs or Graphs()
+            return dispatcher.graphs.in_training().call(
+                dispatcher, module, args, kwargs, self._by_layer
+            )
         return self._by_layer(module, args, kwargs, wrap, pristine)
 
     def _by_layer(
         self, module: nn.Module, args: Any, kwargs: Any, wrap: Any = None, pristine: bool = False
     ) -> Any:
-        router, role = self.router, self.router.role
-        if role.opens_region and router.may_open_region(module):
+        dispatcher, flags = self.dispatcher, self.dispatcher.flags
+        if flags.opens_region and dispatcher.may_open_region(module):
             inside = functools.partial(self._by_layer, module, wrap=wrap)
             return in_new_region(inside, args, kwargs)
         if wrap is not None:
             method = wrap(self.original())
-            if role.routing:
-                return scope.in_scope(router, method, args, kwargs)
+            if flags.dispatches:
+                return scope.in_scope(dispatcher, method, args, kwargs)
             return method(*args, **kwargs)
-        if not role.routing:
+        if not flags.dispatches:
             return self._call_stock(args, kwargs)
         usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward
         kind = type(args[0]) if usual and pristine else None
         if self._shortcut and kind in (Tensor, Held) and not gate.closed():
-            result = self._shortcut(router.dispatch, module, args[0])
+            result = self._shortcut(dispatcher.dispatch, module, args[0])
             if result is not NotImplemented:
-                alone = self._repeats and router.post is None and not router.layer.observer
+                alone = self._repeats and dispatcher.post is None and not dispatcher.layer.observer
                 if alone and kind is Tensor and can_repeat(module, args[0]):
-                    router.note_for_repeats(module, self._shortcut, args[0])
+                    dispatcher.note_for_repeats(module, self._shortcut, args[0])
                 return result
         if self._has_fast_path:
-            return transformers.call(router, module, self.original(), args, kwargs)
-        return scope.in_scope(router, self.original(), args, kwargs)
+            return transformers.call(dispatcher, module, self.original(), args, kwargs)
+        return scope.in_scope(dispatcher, self.original(), args, kwargs)
 
 
-private.hide_from_dynamo(Entry.enter.__code__)
-_enter_eagerly = private_devices.run_eagerly(Entry.enter)
+private.hide_from_dynamo(MethodWrapper.enter.__code__)
+_enter_eagerly = private_devices.run_eagerly(MethodWrapper.enter)
 
 
-def entry_behind(value: object) -> Entry | None:
+def wrapper_behind(value: object) -> MethodWrapper | None:
     owner = value.__self__ if inspect.ismethod(value) else None
-    return owner if isinstance(owner, Entry) else None
+    return owner if isinstance(owner, MethodWrapper) else None
