@@ -16,7 +16,7 @@ from fusing import MODES, assert_like_stock, captured, fused, hand_written, norm
 from support import Call, assert_close, conv, image
 from torch import nn
 
-from torchplan.runtime import standins
+from torchplan.runtime import channels_last
 
 
 @pytest.fixture(scope="module")
@@ -207,7 +207,7 @@ def test_a_result_that_is_kept_has_the_values_of_its_call(error, mode, surprised
             each(x)
         each.instead = None
         each.conv.weight.data.zero_()
-    assert standins.state.region is None
+    assert channels_last.state.region is None
     assert_like_stock(model, stock, image())
     assert_close(model.kept, stock.kept)
     assert all(each.is_contiguous() and not vars(each) for each in model.kept)

@@ -10,7 +10,7 @@ from torch.overrides import BaseTorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from torchplan.native import private
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 
 
 def test_every_entry_point_is_there():
@@ -34,15 +34,15 @@ def test_a_missing_one_gives_its_fallback(monkeypatch):
 )
 def test_the_gate_sees_modes(context, reason):
     with context():
-        assert gate.closed() == reason
-    assert gate.closed() == ""
+        assert fallback.reason() == reason
+    assert fallback.reason() == ""
 
 
 def test_the_gate_sees_transforms_and_tracing():
     seen = []
 
     def look(x):
-        seen.append(gate.closed())
+        seen.append(fallback.reason())
         return x + 1
 
     torch.vmap(look)(torch.ones(2))

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchplan
 from torchplan.native import private
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 
 
 def test_the_emptiest_card_is_the_best(sim, monkeypatch):
@@ -112,7 +112,7 @@ def test_an_explicit_device_wins_and_other_code_is_unaffected(far):
         thread.join()
         assert torch.as_tensor(outside) is outside
         assert where([torch.zeros(2, device="cpu"), *elsewhere]) == {"cpu"}
-        assert gate.closed() == ""
+        assert fallback.reason() == ""
         raise KeyboardInterrupt
 
     model = Call(forward)

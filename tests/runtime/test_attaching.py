@@ -18,7 +18,7 @@ from torch.nn.utils import parametrizations, parametrize
 
 import torchplan
 from torchplan.native import private
-from torchplan.runtime import standins
+from torchplan.runtime import channels_last
 
 MAKERS = pytest.mark.parametrize("make", [conv, Functional, small_cnn])
 
@@ -49,7 +49,7 @@ def test_ctrl_c_leaves_no_mode_and_no_region():
     model.interrupt = True
     with pytest.raises(KeyboardInterrupt):
         model(image())
-    assert private.function_modes() == 0 and standins.state.region is None
+    assert private.function_modes() == 0 and channels_last.state.region is None
 
 
 class Generator(Functional):

@@ -21,7 +21,7 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching import installation
-from torchplan.runtime.standins import Held
+from torchplan.runtime.channels_last import ChannelsLast
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 
@@ -139,7 +139,7 @@ def test_any_use_gives_stocks_values_and_strides(name, mode, in_graph):
         torch.manual_seed(1)
         with mode():
             results.append(each(x.clone()))
-    assert in_graph or model.seen is Held
+    assert in_graph or model.seen is ChannelsLast
     assert_close(*results)
     strides = [[t.stride() for t in torch.utils._pytree.tree_leaves(each)] for each in results]
     assert strides[0] == strides[1]

@@ -17,7 +17,7 @@ from training_support import as_graphs, assert_same_step
 import torchplan
 from torchplan.native import fused
 from torchplan.native.conv import NativeConv
-from torchplan.runtime.standins import Held
+from torchplan.runtime.channels_last import ChannelsLast
 
 
 def unit(activation=None, norm=nn.BatchNorm2d, **options):
@@ -338,7 +338,7 @@ def test_tuning_makes_graphs_that_keep_their_layout_between_them(fused_calls):
     tune_regardless(model, x)
     del fused_calls[:]
     assert_same_step(model, stock, x)
-    assert model.seen is Held and [it.kernel for it in fused_calls] == [fused.CONV, 0] * 2
+    assert model.seen is ChannelsLast and [it.kernel for it in fused_calls] == [fused.CONV, 0] * 2
     ran = {(it["layer"], it["direction"]): (it["ran"], it["calls"]) for it in rows(model, x)}
     assert ran["last.1", "forward"] == ("fused", 1)
     assert ran["last.0", "grad_weight"] == ("direct.pixels", 1)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchplan
-from torchplan.runtime.standins import Held
+from torchplan.runtime.channels_last import ChannelsLast
 
 
 def trained_held(model, x, candidate="winograd.f2"):
@@ -104,7 +104,7 @@ def surprised_by(use):
 def test_any_use_of_a_held_result_gives_stocks_gradients(name):
     model, stock = surprised_by(USES[name])
     assert_same_step(model, stock, image())
-    assert model.seen is Held
+    assert model.seen is ChannelsLast
 
 
 def test_a_result_that_is_kept_is_plain_and_one_that_only_the_graph_has_is_not_copied():

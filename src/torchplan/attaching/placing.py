@@ -31,7 +31,7 @@ def placement_of(model: nn.Module) -> Placement | None:
     return placement_from(Outline(model), found, list(renamed.values()), output)
 
 
-def settle(model: nn.Module, layers: installation.Layers, placement: Placement) -> None:
+def move_to(model: nn.Module, layers: installation.Layers, placement: Placement) -> None:
     """Moves the model. It takes effect when the layers are installed."""
     for module in model.modules():
         if dispatcher := dispatcher_of(module):  # these keep the weights' old memory alive

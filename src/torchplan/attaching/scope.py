@@ -15,13 +15,13 @@ from torchplan.candidates.calls import same_floats
 from torchplan.candidates.linear.spellings import SPELLINGS, product_in
 from torchplan.compiling import capturing, tracing
 from torchplan.native import private, private_compiler
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
+from torchplan.runtime.channels_last import ChannelsLast
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.packed import base_of
-from torchplan.runtime.standins import Held
 
 _FUNCTIONS = (FunctionType, MethodType, functools.partial)
-_OURS = {*gate.PLAIN_TYPES, Held}
+_OURS = {*fallback.PLAIN_TYPES, ChannelsLast}
 
 # A mode sees only the outermost torch function. This copy does not hand itself to the mode, which
 # so gets to see the linear and attention calls inside it.
@@ -66,7 +66,7 @@ class Scope(TorchFunctionMode):
 
     def _planned_call(self, func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         dispatcher = self._dispatcher
-        reason = gate.closed() or ("" if _OURS.issuperset(types) else gate.SUBCLASS)
+        reason = fallback.reason() or ("" if _OURS.issuperset(types) else fallback.SUBCLASS)
         if not reason and self._may_checkpoint and not self._cover_checkpoints():
             reason = "checkpointing"
         dispatch: Any = dispatcher.dispatch
@@ -78,7 +78,7 @@ class Scope(TorchFunctionMode):
                 return result
             reason = "unusual arguments"
         result = func(*args, **kwargs)
-        dispatcher.layer.step_back(OPERATION_OF[func], args[0] if args else None, reason)
+        dispatcher.layer.fall_back(OPERATION_OF[func], args[0] if args else None, reason)
         return result
 
     def _cover_checkpoints(self) -> bool:
@@ -99,7 +99,7 @@ private.hide_from_dynamo(Scope.__torch_function__.__code__)
 
 def _as_linear(func: Any, types: Any, args: Any, kwargs: Any) -> tuple[Any, ...] | None:
     """The operands of F.linear, if the call multiplies rows by a parameter."""
-    if gate.closed() or not _OURS.issuperset(types):
+    if fallback.reason() or not _OURS.issuperset(types):
         return None
     product = product_in(func, args, kwargs, _shape_of)
     if product is None or type(base_of(product.matrix)) is not nn.Parameter:

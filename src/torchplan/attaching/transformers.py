@@ -11,9 +11,9 @@ from torchplan.attaching import scope
 from torchplan.compiling import capturing
 from torchplan.native import private
 from torchplan.native.cudnn.gpu import is_capturing
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
+from torchplan.runtime.channels_last import ChannelsLast
 from torchplan.runtime.dispatcher import Dispatcher
-from torchplan.runtime.standins import Held
 
 WITH_FAST_PATHS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
 
@@ -32,7 +32,10 @@ class _Except:
 
 
 def _has_subclass(tensors: Any) -> bool:
-    return any(each is not None and type(each) not in (*gate.PLAIN_TYPES, Held) for each in tensors)
+    return any(
+        each is not None and type(each) not in (*fallback.PLAIN_TYPES, ChannelsLast)
+        for each in tensors
+    )
 
 
 _TORCH = _Except(torch, overrides=_Except(torch.overrides, has_torch_function=_has_subclass))
@@ -57,7 +60,7 @@ def call(dispatcher: Dispatcher, module: nn.Module, method: Any, args: Any, kwar
     if capturing.current.dispatch:  # a graph has no fast path
         return scope.in_scope(dispatcher, method, args, kwargs)
     blind = _BLIND_TO_MODES.get(getattr(method, "__func__", None))  # type: ignore[arg-type]
-    if blind is None or gate.closed():
+    if blind is None or fallback.reason():
         return method(*args, **kwargs)
     return scope.in_scope(dispatcher, functools.partial(blind, module), args, kwargs)
 
@@ -65,10 +68,10 @@ def call(dispatcher: Dispatcher, module: nn.Module, method: Any, args: Any, kwar
 def _has_bias(args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a mask adds anything to the scores but zero, or so much that it hides them."""
     masks: list[Any] = [*args[1:3], *map(kwargs.get, ("src_mask", "src_key_padding_mask"))]
-    additive = [it for it in masks if type(it) in gate.PLAIN_TYPES and it.is_floating_point()]
+    additive = [it for it in masks if type(it) in fallback.PLAIN_TYPES and it.is_floating_point()]
     if (
         not additive
-        or gate.closed()
+        or fallback.reason()
         or capturing.current.dispatch
         or (additive[0].is_cuda and is_capturing())
     ):

@@ -23,11 +23,11 @@ from torchplan.native import private, private_devices
 from torchplan.native.private import function_modes
 from torchplan.operation import Bilinear
 from torchplan.placement import post
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
+from torchplan.runtime.channels_last import ChannelsLast, in_new_region
 from torchplan.runtime.dispatcher import Dispatcher, traits
 from torchplan.runtime.patches import none_patched, undispatchable
 from torchplan.runtime.repeat import can_repeat
-from torchplan.runtime.standins import Held, in_new_region
 
 
 def _template(self: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -145,7 +145,7 @@ class MethodWrapper:
             module = self._alive()
         pristine = none_patched()
         if not pristine and (flags.dispatches or flags.opens_region) and (name := undispatchable()):
-            dispatcher.layer.step_back_for(f"a patch to torch.nn.functional.{name}")
+            dispatcher.layer.fall_back_for(f"a patch to torch.nn.functional.{name}")
             return (wrap(self.original()) if wrap else self.original())(*args, **kwargs)
         if flags.captures and self.name == "forward" and not (wrap or is_grad_enabled()):
             if exporter := capturing.current.graphs:
@@ -175,7 +175,7 @@ class MethodWrapper:
             return self._call_stock(args, kwargs)
         usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward
         kind = type(args[0]) if usual and pristine else None
-        if self._shortcut and kind in (Tensor, Held) and not gate.closed():
+        if self._shortcut and kind in (Tensor, ChannelsLast) and not fallback.reason():
             result = self._shortcut(dispatcher.dispatch, module, args[0])
             if result is not NotImplemented:
                 alone = self._repeats and dispatcher.post is None and not dispatcher.layer.observer

@@ -19,17 +19,17 @@ from torchplan.graph.rewrite import mark_caches, rewrite
 from torchplan.graph.training import for_training
 from torchplan.graph.widen import widen
 from torchplan.native import private
-from torchplan.runtime import caches, gate, turns
-from torchplan.runtime.dispatcher import Dispatcher
-from torchplan.runtime.executable import Layers, executable
-from torchplan.runtime.standins import (
+from torchplan.runtime import caches, fallback, turns
+from torchplan.runtime.channels_last import (
     ORIGINS,
-    Held,
+    ChannelsLast,
     as_stock_sees,
     current_region,
     in_new_region,
-    settle,
+    materialize,
 )
+from torchplan.runtime.dispatcher import Dispatcher
+from torchplan.runtime.executable import Layers, executable
 from torchplan.trees import tensors_in
 
 MOST_CAPTURES = 8  # of one module, with those that fail
@@ -162,7 +162,7 @@ class Graphs:
         found = _Found(
             reason=(_unfit_to_train() if self._trains else layer.plan.uncaptured) or _unfit_call()
         )
-        if not found.reason and private.dispatch_modes():  # our own, which the gate lets pass
+        if not found.reason and private.dispatch_modes():  # our own, which cause no fallback
             with private.without_dispatch_stack():
                 found = self._find(module, args, kwargs)
         elif not found.reason:
@@ -186,7 +186,7 @@ class Graphs:
     def _find(self, module: nn.Module, args: Any, kwargs: Any) -> _Found:
         arguments = {"module": module, "args": _plain(args), "kwargs": kwargs}
         for each in tensors_in(kwargs) if kwargs else ():
-            settle(each)
+            materialize(each)
         captures = self.captures
         for capture in captures:
             if function := capture.function_for(module, arguments):
@@ -239,7 +239,7 @@ def _unfit_call() -> str:
         return "autocast"
     if any(_GLOBAL_HOOKS):
         return "a global hook"
-    return gate.closed() or "a default device" * bool(private.function_modes())
+    return fallback.reason() or "a default device" * bool(private.function_modes())
 
 
 def _plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -248,9 +248,9 @@ def _plain(args: tuple[Any, ...]) -> tuple[Any, ...]:
     if all(type(it) is Tensor for it in args):
         return args
     for it in args:
-        if type(it) is not Held or vars(it).keys() - {"sizes", ORIGINS}:
+        if type(it) is not ChannelsLast or vars(it).keys() - {"sizes", ORIGINS}:
             for each in tensors_in(it):
-                settle(each)
-    held = (it for it in args if type(it) is Held)
+                materialize(each)
+    held = (it for it in args if type(it) is ChannelsLast)
     seen = {id(it): as_stock_sees(it).requires_grad_(it.requires_grad) for it in held}
     return tuple(seen.get(id(it), it) for it in args)

@@ -13,7 +13,7 @@ from torchplan.candidate import FUSED
 from torchplan.choice import AUTO
 from torchplan.native import extension, private
 from torchplan.runtime.dispatcher import DISPATCHER, Dispatcher
-from torchplan.runtime.gate import PLAIN_TYPES
+from torchplan.runtime.fallback import PLAIN_TYPES
 
 Reads = Mapping[str, set[str]]  # for each module, the attributes whose values a graph depends on
 

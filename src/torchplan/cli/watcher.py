@@ -22,7 +22,7 @@ from torchplan.native import private
 from torchplan.placement import devices
 from torchplan.placement.landing import outside_landings
 from torchplan.plan import Plan
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 from torchplan.text import printable
 from torchplan.trees import map_leaves
 
@@ -68,7 +68,7 @@ class Watcher:
         mode = (model.training, torch.is_grad_enabled())
         if type(model).__hash__ is None or mode in self._modes.get(model, ()):
             return
-        if private.in_backward() or gate.closed():
+        if private.in_backward() or fallback.reason():
             return
         if self._is_dry_run(model):
             return

@@ -14,9 +14,9 @@ from torchplan.compiling.segments import Signature
 from torchplan.compiling.shares import share_of
 from torchplan.compiling.sites import LayerSite, handle_of, site_of
 from torchplan.graph.facts import facts_of
+from torchplan.runtime.channels_last import materialize
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.executable import Layers, executable
-from torchplan.runtime.standins import settle
 
 _numbers = itertools.count(1)
 
@@ -138,5 +138,5 @@ def run_part(handle: Tensor, numbers: Sequence[int], tensors: Sequence[Tensor]) 
         weights = [next(given) if it is None else it for it in weights]
     results = look.runners[numbers[0]](*inputs, *weights)
     for each in results:
-        settle(each)
+        materialize(each)
     return results

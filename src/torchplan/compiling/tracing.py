@@ -15,7 +15,7 @@ from torchplan.compiling import backend, emitting, stamps
 from torchplan.compiling.emitting import planned_call, warn_of_stock
 from torchplan.native import private_compiler
 from torchplan.runtime import dispatcher as dispatchers
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 
 _NUMBERED = {call: (number, op) for number, (call, op) in enumerate(emitting.FUNCTIONS)}
 
@@ -79,9 +79,9 @@ def call(dispatcher: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> A
     if op not in stamp.shares:
         return function(*args, **kwargs)
     for argument in (*args, *kwargs.values()):
-        if isinstance(argument, Tensor) and type(argument) not in gate.PLAIN_TYPES:
+        if isinstance(argument, Tensor) and type(argument) not in fallback.PLAIN_TYPES:
             if stamp.pinned:
-                warn_of_stock(gate.SUBCLASS)
+                warn_of_stock(fallback.SUBCLASS)
             return function(*args, **kwargs)
     training = dispatcher.layer.module().training
     return planned_call(stamp.handle, stamp.shares[op], number, training, *args, **kwargs)

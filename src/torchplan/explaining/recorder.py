@@ -45,7 +45,7 @@ class Recorder(Observer):
         self.prospects: Prospects | None = None
         self._timings = Timings()
         self.rows: dict[tuple[Any, ...], Row] = {}
-        self.step_backs: Counter[tuple[str, str]] = Counter()  # in the current pass
+        self.fallbacks: Counter[tuple[str, str]] = Counter()  # in the current pass
         self.uncovered: set[Uncovered] = set()
         self._kernels: dict[Any, tuple[list[str], list[str]]] | None = {} if kernels else None
         self._samples: defaultdict[tuple[Any, ...], list[float]] = defaultdict(list)
@@ -54,7 +54,7 @@ class Recorder(Observer):
 
     def start_pass(self, discard_times: bool) -> None:
         self._calls.clear()
-        self.step_backs.clear()
+        self.fallbacks.clear()
         if discard_times:
             self._samples.clear()
 
@@ -200,10 +200,12 @@ class Recorder(Observer):
                 layer, problem, FUSED, FUSED, candidates=trials, deterministic=True
             )
 
-    def left_to_stock(self, layer: Layer, op: str, first: Any, reason: str, gated: bool) -> None:
+    def left_to_stock(
+        self, layer: Layer, op: str, first: Any, reason: str, fell_back: bool
+    ) -> None:
         self._calls[self._stock_row(layer, op, first, f"left to stock for {reason}")] += 1
-        if gated:
-            self.step_backs[layer.name, reason] += 1
+        if fell_back:
+            self.fallbacks[layer.name, reason] += 1
 
     def other_call(self, layer: Layer, func: Any, args: Any, kwargs: Any) -> Any:
         if func in private.fast_paths:

@@ -15,14 +15,14 @@ from torchplan.native import private
 from torchplan.operation import Operands
 from torchplan.planning.solver import Solver
 from torchplan.problem import Direction
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
+from torchplan.runtime.channels_last import materialize
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
-from torchplan.runtime.standins import settle
 
 
 class Passes:
-    """One call's directions. A gradient's candidate is settled when it is first wanted."""
+    """One call's directions. A gradient's candidate is materialized when it is first wanted."""
 
     def __init__(self, layer: Layer, forward: Step) -> None:
         problem, self._layouts = forward.problem, forward.conditions
@@ -47,8 +47,8 @@ class Passes:
 
     def in_backward(self, direction: Direction, node: type[Function], *operands: Any) -> Any:
         """Runs a direction from inside a backward pass, as a node if that pass is recorded."""
-        if reason := gate.closed() or unusual(operands):
-            self._layer.step_back(self.operation, operands[0], reason)
+        if reason := fallback.reason() or unusual(operands):
+            self._layer.fall_back(self.operation, operands[0], reason)
             problem = self.problem.towards(direction)
             return stock_for(problem).run(problem, *operands)
         with private.without_autocast():
@@ -60,13 +60,13 @@ class Passes:
 def unusual(operands: Operands) -> str:
     for operand in operands:
         if isinstance(operand, Tensor):
-            settle(operand)  # a backward pass may run inside the model's call
-            if type(operand) not in gate.PLAIN_TYPES:
-                return gate.SUBCLASS
+            materialize(operand)  # a backward pass may run inside the model's call
+            if type(operand) not in fallback.PLAIN_TYPES:
+                return fallback.SUBCLASS
             if private.is_batched(operand):
                 return "batched gradients"
             if operand.layout is not torch.strided:
-                return gate.UNUSUAL
+                return fallback.UNUSUAL
     return ""
 
 

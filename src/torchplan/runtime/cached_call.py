@@ -15,12 +15,12 @@ from torchplan.native.layout import relayout
 from torchplan.operation import Bilinear, Joint, Operands, Operation, Options, Unary
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Problem
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 from torchplan.runtime.autograd import BilinearForward, Passes, UnaryForward
+from torchplan.runtime.channels_last import as_stock_sees, hold
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.packed import base_of
-from torchplan.runtime.standins import as_stock_sees, hold
 
 CachedCall = Callable[..., Any]  # takes the operands
 
@@ -35,10 +35,10 @@ def make_cached_call(
         return operation.stock((first, *others), options)
 
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
-    if any(type(tensor) not in gate.PLAIN_TYPES for tensor in tensors):
-        return _stepping_back(layer, operation, stock, gate.SUBCLASS)
+    if any(type(tensor) not in fallback.PLAIN_TYPES for tensor in tensors):
+        return _stepping_back(layer, operation, stock, fallback.SUBCLASS)
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
-        return _stepping_back(layer, operation, stock, gate.UNUSUAL)
+        return _stepping_back(layer, operation, stock, fallback.UNUSUAL)
 
     cast = _autocaster(operation, operands)
     seen = cast(operands) if cast else operands
@@ -132,7 +132,7 @@ def _stepping_back(
     layer: Layer, operation: Operation[Any], stock: CachedCall, reason: str
 ) -> CachedCall:
     def cached(*operands: Any) -> Any:
-        layer.step_back(operation, operands[0], reason)
+        layer.fall_back(operation, operands[0], reason)
         return stock(*operands)
 
     return cached
@@ -153,7 +153,7 @@ def _unplanned(
             )
         if layer.observer:
             reason = "arguments that only it takes" if first.numel() else "an empty input"
-            layer.observer.left_to_stock(layer, operation.name, first, reason, gated=False)
+            layer.observer.left_to_stock(layer, operation.name, first, reason, fell_back=False)
         return result
 
     return cached

@@ -29,12 +29,12 @@ from torchplan.operation import Operands, Operation, Options
 from torchplan.planning.solver import pack_anew
 from torchplan.problem import Problem, Shape
 from torchplan.runtime.cached_call import problem_of
+from torchplan.runtime.channels_last import ChannelsLast
 from torchplan.runtime.inputs import Inputs
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.packed import base_of
 from torchplan.runtime.ranges import PlannedCall, Range
-from torchplan.runtime.standins import Held
 
 _LEAST_ROOM = 64  # positions in a cache
 
@@ -85,7 +85,7 @@ class Choosing:
             self.sizes.user = node
             if node.op != "placeholder":
                 values[node] = self._call(node, *map_arg((node.args, node.kwargs), values.get))
-            elif type(values[node]) is Held:
+            elif type(values[node]) is ChannelsLast:
                 values[node] = relayout(values[node].detach(), "contiguous")
                 self._holds.add(node)
                 self._laid_out.add(node)

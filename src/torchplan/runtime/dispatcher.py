@@ -13,12 +13,12 @@ from torchplan.native import private
 from torchplan.native.private import any_autocast, switches
 from torchplan.operation import Operands, Operation, Options
 from torchplan.placement.post import Post
-from torchplan.runtime import gate, uses
+from torchplan.runtime import fallback, uses
 from torchplan.runtime.cached_call import CachedCall, make_cached_call
+from torchplan.runtime.channels_last import ChannelsLast, current_region, materialize, state
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
 from torchplan.runtime.repeat import Repeat
-from torchplan.runtime.standins import Held, current_region, settle, state
 
 DISPATCHER = "_torchplan"  # its key in a module's __dict__
 _MOST_CALLS = 128  # in one layer, however many shapes pass through
@@ -95,26 +95,26 @@ class Dispatcher:
             self._hook_tables = [True] if compiled else private.hook_tables(module)
             self._hook_tables += private.hook_tables(module, "backward") * self.flags.tracks
         watched = any(self._hook_tables) or any(map(private.compiled_in_place, self._states))
-        return not watched and not gate.closed()
+        return not watched and not fallback.reason()
 
     def dispatch(self, operation: Operation[Any], operands: Operands, options: Options) -> Any:
-        """The caller has found the gate open."""
+        """The caller has found no reason to fall back."""
         first = operands[0]
-        if type(first) is not Held:
+        if type(first) is not ChannelsLast:
             return self._cached_call(operation, operands, options, False)(*operands)
         for other in operands if current_region() is None else operands[1:]:
-            settle(other)
-        if type(first) is not Held:
+            materialize(other)
+        if type(first) is not ChannelsLast:
             return self.dispatch(operation, operands, options)
         plain: Any = first
         plain.__class__ = Tensor
         try:
             return self._cached_call(operation, operands, options, True)(*operands)
         finally:
-            plain.__class__ = Held
+            plain.__class__ = ChannelsLast
 
     def note_for_repeats(self, module: torch.nn.Module, shortcut: Any, first: Tensor) -> None:
-        """After a module's `shortcut` has taken a plain tensor through the open gate."""
+        """After a module's `shortcut` has taken a plain tensor with no fallback."""
         repeat = self.repeat
         if not (repeat and repeat.guard.holds(module)) or len(repeat.cached_calls) >= _MOST_CALLS:
             repeat = self.repeat = Repeat(module)
@@ -165,7 +165,7 @@ class Dispatcher:
 
 
 def _signature(operands: Operands) -> list[Any]:
-    # Asking for the strides settles a held tensor, so that comes first.
+    # Asking for the strides materializes a held tensor, so that comes first.
     return [(it.stride(), traits(it)) if isinstance(it, Tensor) else type(it) for it in operands]
 
 

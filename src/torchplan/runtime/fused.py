@@ -28,11 +28,11 @@ from torchplan.native.layout import layouts_differ
 from torchplan.native.private import switches
 from torchplan.operation import Operands, Operation, Options
 from torchplan.runtime.cached_call import make_cached_call, problem_of
+from torchplan.runtime.channels_last import as_stock_sees
 from torchplan.runtime.fused_autograd import Bound, FusedNode
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step
 from torchplan.runtime.relayout import in_order
-from torchplan.runtime.standins import as_stock_sees
 
 _MOST_SIGNATURES = 128
 
@@ -221,7 +221,7 @@ def _convolve(
 
     arguments = (image, weight, bias, *rest)
     if to_stock:
-        layer.step_back(OPERATION_OF[function], image, to_stock)
+        layer.fall_back(OPERATION_OF[function], image, to_stock)
     elif (result := through_front(function, dispatch, arguments, keywords)) is not NotImplemented:
         return in_pixels(result)
     return function(*arguments, **keywords)

@@ -12,7 +12,7 @@ from torch.autograd import Function
 from torchplan.native import fused, pointwise, private
 from torchplan.native.fused import BIAS, GATE, INPUT, RESIDUAL, SHIFT, WEIGHT, NativeFused, Parts
 from torchplan.native.layout import with_strides
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 from torchplan.runtime.autograd import unusual
 
 
@@ -70,7 +70,7 @@ class FusedNode(Function):
         if grad is None:
             grad = grad_statistics.new_zeros(native.target)
         given, saved = tensors[:8], cast(Any, (*tensors[8:], None, None)[:3])
-        reason = gate.closed() or unusual((grad, grad_statistics))
+        reason = fallback.reason() or unusual((grad, grad_statistics))
         if reason or torch.is_grad_enabled():
             with private.without_autocast():
                 found = _by_torch(bound, given, saved, (grad, grad_statistics), wanted, reason)
@@ -80,7 +80,7 @@ class FusedNode(Function):
         wanted[RESIDUAL] &= not passes
         if not any(wanted):
             return None, None, grad if passes else None, *[None] * 9
-        if bound.saves_output:  # a held tensor may have been settled since
+        if bound.saves_output:  # a held tensor may have been materialized since
             saved = (saved[0], with_strides(saved[1], native.target_strides), saved[2])
         dense = grad_statistics if grad_statistics is None else grad_statistics.contiguous()
         grads = (grad.resolve_neg(), dense)

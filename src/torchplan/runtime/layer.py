@@ -63,7 +63,7 @@ class Layer:
         self.observer: Observer | None = None
         self.packed = PackedWeights()
         self.races: dict[Problem, Race] = {}
-        self.step_backs: Counter[str] = Counter()
+        self.fallbacks: Counter[str] = Counter()
         self.warned: set[str] = set()  # shared by the layers of a model
         self.cold_weights = False
         self.metric: Callable[[Any, Any], Any] | None = None  # of max_error; no copy or file has it
@@ -107,19 +107,19 @@ class Layer:
             self.warned.add(topic)
             warnings.warn(message, kind, stacklevel=2)
 
-    def step_back(self, operation: Operation[Any], first: Any, reason: str) -> None:
+    def fall_back(self, operation: Operation[Any], first: Any, reason: str) -> None:
         """Notes that stock PyTorch takes a call, whatever the plan says."""
         if self.observer:
-            self.observer.left_to_stock(self, operation.name, first, reason, gated=True)
+            self.observer.left_to_stock(self, operation.name, first, reason, fell_back=True)
             return
-        self.step_backs[reason] += 1
+        self.fallbacks[reason] += 1
         if self.pinned_away(operation):
             where = name_layer(self.name)
             self.warn_once(reason, f"Pins do not hold under {reason}: stock PyTorch runs {where}.")
 
-    def step_back_for(self, reason: str) -> None:
+    def fall_back_for(self, reason: str) -> None:
         """The same, for all that its module does."""
-        self.step_backs[reason] += 1
+        self.fallbacks[reason] += 1
         self.warn_once(reason, f"The plan does not hold under {reason}: stock PyTorch runs.")
 
     def surely_stock(self, problem: Problem) -> bool:

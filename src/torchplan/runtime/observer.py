@@ -64,8 +64,10 @@ class Observer:
     def program_ran(self, layers: Any, lowered: Any, seconds: list[float]) -> None:
         """With the time of each instruction."""
 
-    def left_to_stock(self, layer: Layer, op: str, first: Any, reason: str, gated: bool) -> None:
-        """A call that the gate kept from us, or else one that is no problem of ours."""
+    def left_to_stock(
+        self, layer: Layer, op: str, first: Any, reason: str, fell_back: bool
+    ) -> None:
+        """A call that fell back to stock, or else one that is no problem of ours."""
 
     def other_call(self, layer: Layer, func: Any, args: Any, kwargs: Any) -> Any:
         return func(*args, **kwargs)

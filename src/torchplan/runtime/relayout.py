@@ -11,7 +11,7 @@ from torchplan.graph.strided import Strided, order_of
 from torchplan.native import private
 from torchplan.native.layout import layouts_differ, strides_of, with_strides
 from torchplan.problem import Shape
-from torchplan.runtime.standins import Held, current_region, hold
+from torchplan.runtime.channels_last import ChannelsLast, current_region, hold
 
 
 @functools.lru_cache(1024)
@@ -36,7 +36,7 @@ class _Relayout(Function):
 
 def in_order(tensor: Tensor, order: Shape, may_hold: bool = False) -> Tensor:
     """See graph.relayout. With `may_hold`, nobody else has the tensor."""
-    if type(tensor) is Held:
+    if type(tensor) is ChannelsLast:
         with private.without_subclasses():
             tensor = tensor.view_as(tensor)
     shape, own = tensor.shape, tensor.stride()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torchplan.native import extension, private
 from torchplan.operation import Operands
 from torchplan.runtime import patches
-from torchplan.runtime.standins import state
+from torchplan.runtime.channels_last import state
 
 _SIZES = ("dilation", "groups", "output_padding", "padding", "padding_mode", "stride")
 _OTHERS = ("_conv_forward", "_output_padding", "_parameters", "bias", "training", "weight")

@@ -23,10 +23,10 @@ from torchplan.planning.terms import name_layer
 from torchplan.problem import Shape
 from torchplan.rules import DEFAULT_TOLERANCE
 from torchplan.runtime import caches, turns
+from torchplan.runtime.channels_last import hold
 from torchplan.runtime.choosing import Choosing, Lowered
 from torchplan.runtime.inputs import describe
 from torchplan.runtime.ranges import Range
-from torchplan.runtime.standins import hold
 from torchplan.text import layer_label
 
 _MOST_SIZES, _MOST_PROGRAMS = 64, 16

@@ -177,7 +177,7 @@ class Discovery:
             self._survey = None
 
     def _affords_holding(self, deadline: float) -> bool:
-        """Held results may be there in both layouts."""
+        """ChannelsLast results may be there in both layouts."""
         cost = _HOLDING_PASSES * self.pass_seconds + _HOLDING_SECONDS * len(self.usages)
         if cost > _HOLDING_SHARE * (deadline - time.perf_counter()):
             return False

@@ -12,7 +12,7 @@ from torchplan import accuracy
 from torchplan.errors import RuleError
 from torchplan.native import private
 from torchplan.planning.terms import name_layer
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
 from torchplan.timing import Trial
 from torchplan.trees import tensors_in
 from torchplan.units import format_size
@@ -43,7 +43,7 @@ class Ledger:
     @contextlib.contextmanager
     def keeping(self) -> Iterator[None]:
         accuracy.pattern_like(torch.empty(0, device="cpu"))  # its table is no part of a pass
-        watcher = gate.tolerating(private.operator_watcher(self._operator))
+        watcher = fallback.tolerating(private.operator_watcher(self._operator))
         with torch.autograd.set_multithreading_enabled(False), watcher:
             yield
 

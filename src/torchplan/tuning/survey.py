@@ -25,10 +25,10 @@ from torchplan.planning.solver import Solver
 from torchplan.planning.terms import Terms
 from torchplan.problem import GRADIENTS, Problem
 from torchplan.rules import Rules
-from torchplan.runtime import gate
+from torchplan.runtime import fallback
+from torchplan.runtime.channels_last import ORIGINS, ChannelsLast, materialize, origins_of
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer, Step
-from torchplan.runtime.standins import ORIGINS, Held, origins_of, settle
 from torchplan.timing import Trial
 from torchplan.trees import tensors_in
 from torchplan.tuning.counting import Counting
@@ -112,8 +112,8 @@ class Survey(Observer):
     @contextlib.contextmanager
     def lookout(self) -> Iterator[None]:
         """A context in which TorchScript and C++ code are caught using a held tensor, and in which
-        the results of convolutions are followed. The gate stays open on this thread alone."""
-        watcher = gate.tolerating(private.operator_watcher(self._operator_gets))
+        the results of convolutions are followed. On other threads, calls fall back."""
+        watcher = fallback.tolerating(private.operator_watcher(self._operator_gets))
         with torch.autograd.set_multithreading_enabled(False), watcher:
             yield
 
@@ -121,9 +121,9 @@ class Survey(Observer):
         if not self._saw_images:
             return operator(*args, **kwargs)
         for tensor in tensors_in((args, kwargs)):
-            if type(tensor) is Held:
+            if type(tensor) is ChannelsLast:
                 self._exposed |= origins_of([tensor])
-                settle(tensor)
+                materialize(tensor)
         result = operator(*args, **kwargs)
         self._counting.saw(operator, args, result)
         return result

@@ -65,8 +65,8 @@ def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -
     went_backward = any(it.went_backward for it in rehearsal.examples)
     for row in rows:
         row.memory = row.memory and row.memory + resident
-    step_backs = recorder.step_backs + Counter(
-        {(name, reason): n for name, it in layers.items() for reason, n in it.step_backs.items()}
+    fallbacks = recorder.fallbacks + Counter(
+        {(name, reason): n for name, it in layers.items() for reason, n in it.fallbacks.items()}
     )
     rules = [r for it in layers.values() for r in (it.settings.rules, *it.plan.rules.values())]
     placement = placing.placement_of(model)
@@ -76,7 +76,7 @@ def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -
         seconds=seconds,
         backward=went_backward or any(row.direction in GRADIENTS for row in rows),
         rows=rows,
-        fallbacks=[Fallback(*key, count) for key, count in step_backs.items()],
+        fallbacks=[Fallback(*key, count) for key, count in fallbacks.items()],
         nondeterministic=sorted(recorder.uncovered),
         determinism_asked=any(each.deterministic for each in rules),
         notes=_notes(model, layers[""].settings.capture) + shortfalls.copies_missed(rehearsal),

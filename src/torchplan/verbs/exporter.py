@@ -104,7 +104,7 @@ class Exporter:
         complaint = "The model rejects the example" + " with 2 for its dynamic sizes of 1." * bool(
             self._widened
         )
-        # The mode shuts the gate.
+        # Under the mode, planned layers fall back to stock.
         with (
             capturing.captured_by(carrier.settle, replayer),
             BaseTorchFunctionMode(),

@@ -76,7 +76,9 @@ def place(
         found = assignment.by_cuts(outline, sizes.order, cuts, listed)
 
     with installation.editing(model) as all_layers:
-        placing.settle(model, all_layers, assignment.placement_from(outline, found, listed, target))
+        placing.move_to(
+            model, all_layers, assignment.placement_from(outline, found, listed, target)
+        )
     if example is not None:
         print(split)
     return snapshot(model, split=split)

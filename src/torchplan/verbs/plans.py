@@ -111,7 +111,7 @@ def apply(
         if dropped:
             _report_dropped(dropped, strict=settings.on_miss == "error")
         if data.placement:
-            placing.settle(model, layers, _placement_here(data.placement, model))
+            placing.move_to(model, layers, _placement_here(data.placement, model))
         _report_other_machine(data)
         _report_bound(model, layers, widened)
     copies.pass_plan_on(model)

@@ -47,4 +47,4 @@ def _table() -> dict[Any, Condition]:
     return table | {F.batch_norm: _not_training(5), torch.batch_norm: _not_training(5)}
 
 
-FOLLOWERS = _table()
+LAYOUT_NEUTRAL = _table()

@@ -32,7 +32,7 @@ _tolerated = _Tolerated()
 
 @contextlib.contextmanager
 def tolerating(mode: Any) -> Iterator[None]:
-    """Enters a dispatch mode of our own, if there is one, and keeps the gate open under it."""
+    """Enters a dispatch mode of our own, if there is one, under which nothing falls back."""
     count = mode is not None
     try:
         _tolerated.modes += count
@@ -46,7 +46,7 @@ def _is_about_devices(mode: object) -> bool:
     return isinstance(mode, Landing) or only_sets_device(mode)
 
 
-def closed() -> str:
+def reason() -> str:
     """The reason, or nothing."""
     if is_tracing():
         return "tracing"

@@ -1,8 +1,8 @@
-"""Held: a channels_last tensor that stands in for stock PyTorch's contiguous one, in a region.
+"""ChannelsLast: a tensor that stands in for stock PyTorch's contiguous one, in a region.
 
-A region is the outermost planned call on a thread. Any use that does not know a held tensor settles
-it first: the same Python object becomes the plain tensor that stock PyTorch would have made. So
-does the end of the region.
+A region is the outermost planned call on a thread. Any use that does not know a held tensor
+materializes it first: the same Python object becomes the plain tensor that stock PyTorch would have
+made. So does the end of the region.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ ORIGINS = "origins"  # while tuning: the calls whose layout a held tensor carrie
 _TIDY_EVERY = 1024
 
 
-class Held(Tensor):
+class ChannelsLast(Tensor):
     """runtime.uses gives it its __torch_function__."""
 
     sizes: torch.Size
@@ -37,12 +37,12 @@ def _blind(reader: Callable[..., Any]) -> Callable[..., Any]:
 
 # These say nothing about the layout or the values.
 for _name in ("dim", "size", "numel", "is_floating_point", "is_complex", "__len__"):
-    setattr(Held, _name, _blind(getattr(Tensor, _name)))
+    setattr(ChannelsLast, _name, _blind(getattr(Tensor, _name)))
 for _name in ("dtype", "device", "is_cpu", "is_cuda", "is_nested", "is_quantized", "requires_grad"):
     _descriptor = getattr(Tensor, _name)
-    setattr(Held, _name, property(_blind(_descriptor.__get__), _descriptor.__set__))
-Held.shape = property(lambda self: self.sizes)  # type: ignore[assignment]
-Held.ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
+    setattr(ChannelsLast, _name, property(_blind(_descriptor.__get__), _descriptor.__set__))
+ChannelsLast.shape = property(lambda self: self.sizes)  # type: ignore[assignment]
+ChannelsLast.ndim = property(lambda self: len(self.sizes))  # type: ignore[assignment]
 
 
 class Region:
@@ -53,10 +53,10 @@ class Region:
     def empty(self) -> None:
         """Leaves no held tensor. What only the backward pass will read stays channels_last."""
         for reference in self.held if self.tracks else ():
-            if type(reference()) is Held and private.only_a_graph_has(reference):
+            if type(reference()) is ChannelsLast and private.only_a_graph_has(reference):
                 _make_plain(reference())
         for survivor in [tensor for each in self.held if (tensor := each()) is not None]:
-            settle(survivor)
+            materialize(survivor)
         self.held.clear()
 
 
@@ -71,7 +71,7 @@ _strangers = threading.RLock()  # threads that a region's own has handed a held 
 def in_new_region(enter: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for argument in (*args, *kwargs.values()):
         if type(argument) is not Tensor:
-            settle(argument)  # a held tensor here is another thread's
+            materialize(argument)  # a held tensor here is another thread's
     outer, tracks = state.region, torch.is_grad_enabled()
     if outer:
         outer.empty()
@@ -97,7 +97,7 @@ def current_region() -> Region | None:
 
 def hold(tensor: Any) -> Tensor:
     """Takes a channels_last result that nobody else has yet."""
-    tensor.sizes, tensor.__class__ = tensor.shape, Held
+    tensor.sizes, tensor.__class__ = tensor.shape, ChannelsLast
     if region := state.region:
         if len(region.held) % _TIDY_EVERY == _TIDY_EVERY - 1:
             region.held = [reference for reference in region.held if reference() is not None]
@@ -111,11 +111,11 @@ def as_stock_sees(held: Tensor) -> Tensor:
         return held.as_strided(held.shape, strides_of(held.shape, "contiguous")).detach()
 
 
-def settle(tensor: Any) -> None:
-    if type(tensor) is not Held:
+def materialize(tensor: Any) -> None:
+    if type(tensor) is not ChannelsLast:
         return
     with private.unobserved(), contextlib.nullcontext() if state.region else _strangers:
-        if type(tensor) is not Held:
+        if type(tensor) is not ChannelsLast:
             return
         plain: Any = tensor
         if private.tensor_users(plain) > 2:  # C++ code has it too, and perhaps its address
