@@ -8,7 +8,7 @@ from torchplan.choice import EVERY_OP, PlanData
 from torchplan.errors import UsageError
 from torchplan.grouping import Names, Traits, counted, grouped, spanned
 from torchplan.outcome import Outcome
-from torchplan.placement.shares import Split
+from torchplan.placement.split import Split
 from torchplan.planning.evidence import Times
 from torchplan.problem import Problem
 from torchplan.store import plan_file

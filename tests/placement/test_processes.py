@@ -12,32 +12,32 @@ from torch import nn
 
 import torchplan
 from torchplan.native import private, private_devices
-from torchplan.placement import team
+from torchplan.placement import rank_group
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
 
 
 def work(subject, tasks, rank):
-    with team.joining(subject) as ranks:
+    with rank_group.joining(subject) as ranks:
         own = ranks.divide(tasks)
         results = ranks.pool(dict.fromkeys(own, rank))
         disputed = ranks.disputed({"same": "a", "odd": str(rank == 1), f"only {rank}": "b"})
     return {"own": sorted(own), "results": results, "disputed": sorted(disputed)}
 
 
-def teams(rank):
+def groups(rank):
     tasks = list("abcdefgh")
     seen = {"alike": work("model", tasks, rank), "again": work("model", tasks, rank)}
     seen["shapes"] = work("model", ["common", f"shape {rank}", f"shape {rank // 2} of 2"], rank)
     seen["hardware"] = work(f"machine {rank % 2}", tasks, rank)
     dist.barrier()
     if rank == 0:
-        patience, team.MUSTER_SECONDS = team.MUSTER_SECONDS, 0.1
+        patience, rank_group.JOIN_TIMEOUT = rank_group.JOIN_TIMEOUT, 0.1
         seen["alone"] = work("model", tasks, rank)
-        team.MUSTER_SECONDS = patience
+        rank_group.JOIN_TIMEOUT = patience
     dist.barrier()
     if rank == 2:
-        with pytest.raises(ZeroDivisionError), team.joining("model") as ranks:
+        with pytest.raises(ZeroDivisionError), rank_group.joining("model") as ranks:
             ranks.divide(tasks)
             raise ZeroDivisionError
     else:
@@ -49,7 +49,7 @@ def teams(rank):
 
 @pytest.fixture(scope="module")
 def seen():
-    ranks = on_ranks(teams, 4)
+    ranks = on_ranks(groups, 4)
     return {case: [each[case] for each in ranks if case in each] for case in ranks[0]}
 
 

@@ -9,7 +9,7 @@ from torchplan.native import private
 from torchplan.placement import reading
 
 
-def test_resnet_needs_no_landing(far):
+def test_resnet_needs_no_default_device(far):
     models = pytest.importorskip("torchvision.models")
     model, stock = placed(models.resnet18().eval(), far)
     modes = []
@@ -50,7 +50,7 @@ class Doubtful(nn.Module):
         return F.relu(torch.cat([x.view(len(x), -1)] * 2))
 
 
-def test_only_code_that_is_known_to_be_harmless_goes_without_a_landing():
+def test_only_code_that_is_known_to_be_harmless_goes_without_a_default_device():
     methods = reading.public_methods(Doubtful)
     assert len(methods) == 8
     assert [name for name in methods if reading.is_plain(Doubtful(), name)] == ["harmless"]

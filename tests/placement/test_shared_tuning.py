@@ -12,7 +12,7 @@ from support import assert_close, conv, image, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.placement import team
+from torchplan.placement import rank_group
 from torchplan.tuning import verdict
 
 pytestmark = pytest.mark.skipif(not dist.is_available(), reason="needs torch.distributed")
@@ -66,7 +66,7 @@ def tunings(rank):
         seen["failure"] = outcome(torchplan.tune, small().eval(), image())
     dist.barrier()
     if rank == 0:
-        team.MUSTER_SECONDS = 0.1
+        rank_group.JOIN_TIMEOUT = 0.1
         seen["alone"] = outcome(tune_regardless, widening(), image())
     return seen
 

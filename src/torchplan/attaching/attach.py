@@ -13,7 +13,7 @@ from torch import nn
 
 from torchplan.attaching.wrapper import MethodWrapper, wrapper_behind
 from torchplan.capture.graphs import Graphs
-from torchplan.placement.post import Post
+from torchplan.placement.device_rule import DeviceRule
 from torchplan.runtime.dispatcher import DISPATCHER, Dispatcher, Flags
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.packed import PackedWeights
@@ -40,7 +40,7 @@ class AttachedDispatcher(Dispatcher):
         layer, module = self.layer, self.layer.module()
         wrappers = _wrappers(module) if module is not None else {}
         names = [name for name, wrapper in wrappers.items() if wrapper.foreign is None]
-        return layer.name, layer.plan, layer.settings, self.flags, names, self.post
+        return layer.name, layer.plan, layer.settings, self.flags, names, self.device_rule
 
     def reduce_module(self, protocol: int) -> Any:
         reduced = self.stock_twin().__reduce_ex__(protocol)
@@ -60,9 +60,9 @@ class AttachedDispatcher(Dispatcher):
         layer = copy.copy(self.layer)
         layer.module, layer.packed = weakref.ref(replica), PackedWeights()
         dispatcher = attach(replica, layer)
-        dispatcher.flags, dispatcher.post = (
+        dispatcher.flags, dispatcher.device_rule = (
             msgspec.structs.replace(self.flags, captures=False),
-            self.post,
+            self.device_rule,
         )
         set_wrappers(replica, dispatcher, set(_wrappers(module)))
         return replica
@@ -90,9 +90,9 @@ def _rebuild(constructor: Any, arguments: tuple[Any, ...], blueprint: tuple[Any,
 def _revive(module: nn.Module, blueprint: tuple[Any, ...]) -> Dispatcher:
     if dispatcher := dispatcher_of(module):
         return dispatcher
-    name, plan, settings, flags, names, post = blueprint
+    name, plan, settings, flags, names, rule = blueprint
     dispatcher = attach(module, Layer(module, name, plan.copy(), settings))
-    dispatcher.flags, dispatcher.post = flags, post
+    dispatcher.flags, dispatcher.device_rule = flags, rule
     set_wrappers(module, dispatcher, set(names))
     return dispatcher
 
@@ -102,9 +102,9 @@ def dispatcher_of(module: nn.Module) -> Dispatcher | None:
     return dispatcher if dispatcher and dispatcher.layer.module() is module else None
 
 
-def post_of(module: nn.Module) -> Post | None:
+def rule_of(module: nn.Module) -> DeviceRule | None:
     dispatcher = dispatcher_of(module)
-    return dispatcher.post if dispatcher else None
+    return dispatcher.device_rule if dispatcher else None
 
 
 def _wrappers(module: Any) -> dict[str, MethodWrapper]:
@@ -143,7 +143,11 @@ def _strip(module: nn.Module) -> None:
 
 def detach(module: nn.Module) -> None:
     if dispatcher := dispatcher_of(module):
-        dispatcher.flags, dispatcher.post, dispatcher.graphs = Flags(detached=True), None, None
+        dispatcher.flags, dispatcher.device_rule, dispatcher.graphs = (
+            Flags(detached=True),
+            None,
+            None,
+        )
         dispatcher.forget_calls()
         dispatcher.layer.packed.clear()
     _strip(module)
@@ -160,7 +164,7 @@ def is_ours(name: str, value: object) -> bool:
 
 @contextlib.contextmanager
 def suspended(model: nn.Module, placed: bool = True) -> Iterator[None]:
-    """Stock kernels for a while, with cached calls and packed weights kept. `placed` keeps posts on."""
+    """Stock kernels for a while, with all caches kept. `placed` keeps the device rules on."""
     dispatchers = {
         module: dispatcher for module in model.modules() if (dispatcher := dispatcher_of(module))
     }
@@ -169,8 +173,8 @@ def suspended(model: nn.Module, placed: bool = True) -> Iterator[None]:
     try:
         for module, dispatcher in dispatchers.items():
             needed = (
-                dispatcher.post.methods & _wrappers(module).keys()
-                if dispatcher.post and placed
+                dispatcher.device_rule.methods & _wrappers(module).keys()
+                if dispatcher.device_rule and placed
                 else ()
             )
             set_wrappers(module, dispatcher, set(needed))

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.attaching.attach import attach, detach, dispatcher_of, post_of, set_wrappers
+from torchplan.attaching.attach import attach, detach, dispatcher_of, rule_of, set_wrappers
 from torchplan.attaching.transformers import WITH_FAST_PATHS
 from torchplan.attaching.wrapper import wrapper_behind
 from torchplan.candidates import FRONTS, OPERATIONS, operation_of
@@ -100,18 +100,18 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
     tracks = holding or any(layer.holds_for_backward() for layer in layers.values())
     regions = {n for n in _with_ancestors(holders) if private.can_hold and not _is_leaf(modules[n])}
 
-    posts = {
-        name: post
+    rules = {
+        name: rule
         for name, module in modules.items()
-        if (post := post_of(module))
+        if (rule := rule_of(module))
         and layers[name] is getattr(dispatcher_of(module), "layer", None)
     }
     training = capturing
     if capturing is None:
         training = [name for name, layer in layers.items() if layer.wants_training_graph()]
         capturing = [name for name, layer in layers.items() if layer.wants_graph()]
-    # A graph passes posts by, so it must not lead to another device.
-    elsewhere = _with_ancestors(n for n, it in posts.items() if it.spans or it.device.type != "cpu")
+    # A graph passes device rules by, so it must not lead to another device.
+    elsewhere = _with_ancestors(n for n, it in rules.items() if it.spans or it.device.type != "cpu")
     captures = (_with_ancestors(capturing) & regions) - elsewhere if extension.kernels else set()
     trains = (
         _with_ancestors(training) - elsewhere if extension.kernels and private.can_hold else set()
@@ -123,12 +123,12 @@ def install(model: nn.Module, layers: Layers, holding: bool = False, capturing: 
             isinstance(module, WITH_FAST_PATHS) or not is_quiet(type(module))
         )
         wanted = _has_forward(module) and (name in regions or name in trains or needs_shield)
-        placed = posts[name].methods if name in posts else frozenset()
+        placed = rules[name].methods if name in rules else frozenset()
         return dispatched[name] | placed | ({"forward"} if wanted else set())
 
     wrappers = {name: wrappers_for(name, module) for name, module in modules.items()}
     busy = (name for name in modules if wrappers[name] or layers[name].plan)
-    kept = _with_ancestors(["", *posts, *busy])
+    kept = _with_ancestors(["", *rules, *busy])
     warned = root.layer.warned if root else set()
     for name, module in modules.items():
         layer, dispatcher = layers[name], dispatcher_of(module)

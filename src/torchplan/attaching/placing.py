@@ -6,21 +6,21 @@ import torch
 from torch import Tensor, nn
 
 from torchplan.attaching import installation
-from torchplan.attaching.attach import attach, dispatcher_of, post_of
+from torchplan.attaching.attach import attach, dispatcher_of, rule_of
 from torchplan.choice import Placement
-from torchplan.placement import moving, posting
+from torchplan.placement import assign_rules, moving
 from torchplan.placement.assignment import Outline, placement_from
 
 
 def placement_of(model: nn.Module) -> Placement | None:
     """As it is now: a part may have been moved since, or the whole loaded onto other devices."""
-    post = post_of(model)
-    if post is None or (planned := post.placement) is None:
+    rule = rule_of(model)
+    if rule is None or (planned := rule.placement) is None:
         return None
     actual = {
         name: str(weight.device)
         for name, module in model.named_modules()
-        for _, weight in posting.own_weights(module)
+        for _, weight in assign_rules.own_weights(module)
     }
     if all(device == planned.device_of(name) for name, device in actual.items()):
         return planned
@@ -38,30 +38,30 @@ def move_to(model: nn.Module, layers: installation.Layers, placement: Placement)
             dispatcher.forget_calls()
             dispatcher.layer.packed.clear()
     moving.move(_targets(model, placement))
-    _assign_posts(model, layers, placement)
+    _assign_rules(model, layers, placement)
 
 
 def _targets(model: nn.Module, placement: Placement) -> moving.Targets:
     return {each: torch.device(placement.device_of(name)) for name, each in model.named_modules()}
 
 
-def _assign_posts(model: nn.Module, layers: installation.Layers, placement: Placement) -> None:
+def _assign_rules(model: nn.Module, layers: installation.Layers, placement: Placement) -> None:
     modules = installation.named_layers(model)
     replaced = {name for name, module in modules.items() if installation.is_replaced(module)}
-    posts = posting.posts_for(modules, placement, replaced, follow)
+    rules = assign_rules.rules_for(modules, placement, replaced, follow)
     for name, module in modules.items():
-        if name in posts or dispatcher_of(module):
-            (dispatcher_of(module) or attach(module, layers[name])).post = posts.get(name)
+        if name in rules or dispatcher_of(module):
+            (dispatcher_of(module) or attach(module, layers[name])).device_rule = rules.get(name)
 
 
 def follow(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
     """After torch has applied `convert` to every weight. A change of dtype changes nothing."""
-    post, now = post_of(model), placement_of(model)
-    assert post and now
+    rule, now = rule_of(model), placement_of(model)
+    assert rule and now
     went = {str(moving.destination(convert, torch.device(each))) for each in now.devices}
-    if len(went) == 1 and post.placement and went != set(post.placement.devices):
+    if len(went) == 1 and rule.placement and went != set(rule.placement.devices):
         now = Placement(devices=tuple(went), layers={"": went.pop()})
-    if now != post.placement:
+    if now != rule.placement:
         moving.move_attributes(_targets(model, now))
         with installation.editing(model) as layers:
-            _assign_posts(model, layers, now)
+            _assign_rules(model, layers, now)

@@ -27,7 +27,11 @@ def _by_layer(wrapper: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> An
     if not is_dynamo_compiling():
         return wrapper.enter(args, kwargs)
     # Dynamo checks whatever is read here again in every call, for every module.
-    if wrapper.dispatcher.flags.passive and wrapper.is_direct and wrapper.dispatcher.post is None:
+    if (
+        wrapper.dispatcher.flags.passive
+        and wrapper.is_direct
+        and wrapper.dispatcher.device_rule is None
+    ):
         module = wrapper.module()
         return type(module).forward(module, *args, **kwargs)
     if transformers.must_go_slowly(wrapper.dispatcher) and tracing.is_compiling():

@@ -22,7 +22,7 @@ from torchplan.errors import UsageError
 from torchplan.native import private, private_devices
 from torchplan.native.private import function_modes
 from torchplan.operation import Bilinear
-from torchplan.placement import post
+from torchplan.placement import device_rule
 from torchplan.runtime import fallback
 from torchplan.runtime.channels_last import ChannelsLast, in_new_region
 from torchplan.runtime.dispatcher import Dispatcher, traits
@@ -88,8 +88,8 @@ class MethodWrapper:
 
     def call_original(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What torch.compile traces. A call that placement has to help is left out of the graph."""
-        placed = self.dispatcher.post
-        if placed is not None and not post.is_idle(placed, self.name, args, kwargs):
+        placed = self.dispatcher.device_rule
+        if placed is not None and not device_rule.is_idle(placed, self.name, args, kwargs):
             return _enter_eagerly(self, args, kwargs)
         return self._call_stock(args, kwargs)
 
@@ -117,28 +117,30 @@ class MethodWrapper:
             or flags.trains
             or function_modes()
         )
-        if idle and self.is_direct and module is not None and dispatcher.post is None:
+        if idle and self.is_direct and module is not None and dispatcher.device_rule is None:
             return type(module).forward(module, *args, **kwargs)
         if function_modes() and not flags.detached and scope.any_scope():
             # A parent's scope must not see our calls.
             return scope.outside_scopes(self.enter, args, kwargs)
-        if dispatcher.post is None:
+        if dispatcher.device_rule is None:
             return self._run(args, kwargs)
-        if self.name == post.CONVERT:
+        if self.name == device_rule.CONVERT:
             return self._convert(*args, **kwargs)
-        return post.call(dispatcher.post, self._alive(), self.name, self._run, args, kwargs)
+        return device_rule.call(
+            dispatcher.device_rule, self._alive(), self.name, self._run, args, kwargs
+        )
 
     def _convert(self, fn: Callable[[Tensor], Tensor], *args: Any, **kwargs: Any) -> Any:
         result = self._call_stock((fn, *args), kwargs)
-        placed = self.dispatcher.post
+        placed = self.dispatcher.device_rule
         if all(args) and kwargs.get("recurse", True) and placed and placed.follow:
             placed.follow(self._alive(), fn)
         return result
 
     def _run(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wrap: post.Wrap | None = None
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], wrap: device_rule.Wrap | None = None
     ) -> Any:
-        """`wrap` puts a landing around the module's own code, inside any scope."""
+        """`wrap` puts a default-device mode around the module's own code, inside any scope."""
         dispatcher, module = self.dispatcher, self.module()
         flags = dispatcher.flags
         if module is None:
@@ -178,7 +180,11 @@ class MethodWrapper:
         if self._shortcut and kind in (Tensor, ChannelsLast) and not fallback.reason():
             result = self._shortcut(dispatcher.dispatch, module, args[0])
             if result is not NotImplemented:
-                alone = self._repeats and dispatcher.post is None and not dispatcher.layer.observer
+                alone = (
+                    self._repeats
+                    and dispatcher.device_rule is None
+                    and not dispatcher.layer.observer
+                )
                 if alone and kind is Tensor and can_repeat(module, args[0]):
                     dispatcher.note_for_repeats(module, self._shortcut, args[0])
                 return result

@@ -11,12 +11,12 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from torchplan.native import private
 from torchplan.placement.copies import Copies
-from torchplan.placement.landing import FACTORIES, Landing
+from torchplan.placement.default_device import FACTORIES, DefaultDevice
 
 _CPU = torch.device("cpu")
 
 
-class _Script(Landing):
+class _Script(DefaultDevice):
     """Operands on different devices meet on the CPU, unless the call writes to one of them."""
 
     def __init__(self) -> None:
@@ -25,7 +25,7 @@ class _Script(Landing):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling() or func in FACTORIES:
             return func(*args, **kwargs or {})
-        return Landing(_CPU, (), Copies(), lambda: None).__torch_function__(
+        return DefaultDevice(_CPU, (), Copies(), lambda: None).__torch_function__(
             func, types, args, kwargs
         )
 

@@ -20,7 +20,7 @@ from torchplan.attaching import installation
 from torchplan.cli.soft_placement import soften
 from torchplan.native import private
 from torchplan.placement import devices
-from torchplan.placement.landing import outside_landings
+from torchplan.placement.default_device import outside_default_devices
 from torchplan.plan import Plan
 from torchplan.runtime import fallback
 from torchplan.text import printable
@@ -81,7 +81,7 @@ class Watcher:
             if known or not _is_model(model):
                 return
             try:
-                outside_landings(self._see_to, model, is_new, args, kwargs)
+                outside_default_devices(self._see_to, model, is_new, args, kwargs)
             except torchplan.Error as error:  # if it is the script's fault, its own call will say
                 _say(f"{type(model).__name__} is left as it was. {error}")
 
@@ -102,7 +102,7 @@ class Watcher:
             _say(f"{name} stays on the CPU.")
             return
         try:
-            outside_landings(torchplan.place, model, device)
+            outside_default_devices(torchplan.place, model, device)
         except torchplan.Error as error:
             _say(f"{name} stays on the CPU. {error}")
         else:

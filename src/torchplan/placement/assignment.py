@@ -8,8 +8,8 @@ from torch.nn.utils import parametrize
 from torchplan.choice import Placement
 from torchplan.errors import UsageError, suggest
 from torchplan.native import private
+from torchplan.placement.assign_rules import ancestors, own_weights
 from torchplan.placement.on_device import OnDevice, fixed_devices
-from torchplan.placement.posting import ancestors, own_weights
 
 # The first two read their children's weights without calling them.
 _WHOLE = (nn.MultiheadAttention, nn.TransformerEncoderLayer, OnDevice)

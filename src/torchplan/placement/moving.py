@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from torchplan.errors import UsageError, summarize
 from torchplan.native import private_devices
+from torchplan.placement.assign_rules import own_weights
+from torchplan.placement.device_rule import is_lengths
 from torchplan.placement.nesting import Replacer
-from torchplan.placement.post import is_lengths
-from torchplan.placement.posting import own_weights
 
 Targets = Mapping[nn.Module, torch.device]
 
@@ -65,7 +65,8 @@ def move_attributes(targets: Targets) -> None:
     copies: dict[int, tuple[Tensor, Tensor]] = {}
 
     def copy_to(device: torch.device, tensor: Tensor, name: object) -> Tensor:
-        # An optimizer may hold a leaf, and would not know its copy. A landing fetches it instead.
+        # An optimizer may hold a leaf, and would not know its copy. A default-device mode fetches
+        # it instead.
         trained = isinstance(tensor, nn.Parameter) or (tensor.is_leaf and tensor.requires_grad)
         if not (id(tensor) in copies or trained or tensor.is_meta or is_lengths(tensor, name)):
             copies[id(tensor)] = tensor, tensor.to(device)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from torchplan.choice import Placement
 from torchplan.errors import UsageError
-from torchplan.placement import moving, post, posting, reading
+from torchplan.placement import assign_rules, device_rule, moving, reading
 from torchplan.placement.devices import Device, resolve
 
 
@@ -28,7 +28,11 @@ class OnDevice(nn.Module):
         self.module, self.device = module, resolve(device)
         self.output_device = None if output_device is None else resolve(output_device)
         moving.move(self._targets())
-        self._post = self._new_post()
+        self._rule = self._new_rule()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        old = {"_post": "_rule"}  # in release 0.1
+        super().__setstate__({old.get(key, key): it for key, it in state.items()})
 
     def _targets(self) -> moving.Targets:
         """An OnDevice further in keeps its own device."""
@@ -36,7 +40,7 @@ class OnDevice(nn.Module):
         apart = {module for each in inner for module in each.modules()}
         return {module: self.device for module in self.module.modules() if module not in apart}
 
-    def _new_post(self) -> post.Post:
+    def _new_rule(self) -> device_rule.DeviceRule:
         targets, device = self._targets(), str(self.device)
         modules = dict(self.named_modules())
         devices = {name: device * (it is self or it in targets) for name, it in modules.items()}
@@ -44,17 +48,22 @@ class OnDevice(nn.Module):
             reading.is_plain(each, "forward") and "forward" not in vars(each) for each in targets
         )
         output = str(self.output_device or self.device)
-        return post.Post(
+        return device_rule.DeviceRule(
             device=self.device,
-            anchor=posting.anchors(modules, devices).get("", ()),
+            anchor=assign_rules.anchors(modules, devices).get("", ()),
             plain=frozenset(["forward"] * plain),
             placement=Placement(devices=(device,), layers={"": device}, output=output),
         )
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return post.call(self._post, self, "forward", self._run, args, kwargs)
+        return device_rule.call(self._rule, self, "forward", self._run, args, kwargs)
 
-    def _run(self, args: post.Arguments, kwargs: post.Keywords, wrap: post.Wrap | None) -> Any:
+    def _run(
+        self,
+        args: device_rule.Arguments,
+        kwargs: device_rule.Keywords,
+        wrap: device_rule.Wrap | None,
+    ) -> Any:
         return (wrap(self.module) if wrap else self.module)(*args, **kwargs)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "OnDevice":
@@ -63,7 +72,7 @@ class OnDevice(nn.Module):
             self.device = moving.destination(fn, self.device)
             self.output_device = self.output_device and moving.destination(fn, self.output_device)
             moving.move_attributes(self._targets())
-            self._post = self._new_post()
+            self._rule = self._new_rule()
         return self
 
     def extra_repr(self) -> str:

@@ -1,7 +1,7 @@
-"""Reads a module's code to see whether it can run without a landing.
+"""Reads a module's code to see whether it can run without a default-device mode.
 
-A landing costs a microsecond or two in every torch call, which a small model on a GPU would feel.
-Code goes without one only if every name in it is known to be harmless.
+A default-device mode costs a microsecond or two in every torch call, which a small model on a GPU
+would feel. Code goes without one only if every name in it is known to be harmless.
 """
 
 import dis
@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.placement.landing import FACTORIES
+from torchplan.placement.default_device import FACTORIES
 
 _NAMESPACES = (torch, F, nn, math, Tensor)
 _BUILTINS = "all any bool enumerate float int isinstance len list max min range sum tuple zip"

@@ -16,10 +16,10 @@ from torchplan.errors import Error, ExampleError, UsageError, summarize
 from torchplan.example import Call
 from torchplan.native import private, private_devices
 from torchplan.native.private_devices import DispatchMode
+from torchplan.placement.assign_rules import is_stateless, own_weights
 from torchplan.placement.assignment import Outline
 from torchplan.placement.nesting import Replacer
 from torchplan.placement.partition import Flow, Profile
-from torchplan.placement.posting import is_stateless, own_weights
 from torchplan.trees import map_leaves, tensors_in
 
 

@@ -12,7 +12,7 @@ from torchplan.accuracy import float32_precision
 from torchplan.native import private
 from torchplan.native.private import any_autocast, switches
 from torchplan.operation import Operands, Operation, Options
-from torchplan.placement.post import Post
+from torchplan.placement.device_rule import DeviceRule
 from torchplan.runtime import fallback, uses
 from torchplan.runtime.cached_call import CachedCall, make_cached_call
 from torchplan.runtime.channels_last import ChannelsLast, current_region, materialize, state
@@ -58,7 +58,7 @@ class Dispatcher:
 
     def __init__(self, layer: Layer) -> None:
         self.layer, self.flags = layer, Flags()
-        self.post: Post | None = None
+        self.device_rule: DeviceRule | None = None
         self.graphs: Any = None  # capture.graphs.Graphs, from the first call that could use one
         self.repeat: Repeat | None = None
         self._cached_calls: dict[Any, CachedCall] = {}

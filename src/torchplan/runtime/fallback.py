@@ -16,7 +16,7 @@ from torchplan.native.private import (
     is_tracing,
     only_sets_device,
 )
-from torchplan.placement.landing import Landing
+from torchplan.placement.default_device import DefaultDevice
 
 PLAIN_TYPES = (Tensor, nn.Parameter)
 SUBCLASS = "a tensor subclass"
@@ -43,7 +43,7 @@ def tolerating(mode: Any) -> Iterator[None]:
 
 
 def _is_about_devices(mode: object) -> bool:
-    return isinstance(mode, Landing) or only_sets_device(mode)
+    return isinstance(mode, DefaultDevice) or only_sets_device(mode)
 
 
 def reason() -> str:

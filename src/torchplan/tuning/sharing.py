@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from torchplan.choice import Choice
 from torchplan.machine import Machine
 from torchplan.operation import Operands
-from torchplan.placement import team
+from torchplan.placement import rank_group
 from torchplan.planning.evidence import Timings, key_of
 from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
@@ -48,35 +48,35 @@ class _PartRacer(Racer):
 
 
 class Sharing:
-    def __init__(self, rehearsal: Rehearsal, ranks: team.Team) -> None:
-        self._rehearsal, self._team = rehearsal, ranks
+    def __init__(self, rehearsal: Rehearsal, ranks: rank_group.RankGroup) -> None:
+        self._rehearsal, self._group = rehearsal, ranks
 
     def time_together(
         self, discovery: Discovery, timings: Timings, progress: Progress, deadline: float
     ) -> None:
-        """Adds the whole team's timings. Each rank still checks the winners on its own data."""
-        if len(self._team) == 1:
+        """Adds all ranks' timings. Each rank still checks the winners on its own data."""
+        if len(self._group) == 1:
             return
         problems = {_task(problem): problem for _, problem in discovery.usages}
-        own = {problems[task] for task in self._team.divide(problems)}
+        own = {problems[task] for task in self._group.divide(problems)}
         racer, now = _PartRacer(self._rehearsal, discovery, progress, own), time.perf_counter()
         racer.timings = timings
         racer.race_all(now + _OWN_PART * (deadline - now))
         found = {
             json.dumps(key): (it, timings.all_shared) for key, it in timings.known.items() if it
         }
-        for text, (seconds, may_store) in self._team.pool(found).items():
+        for text, (seconds, may_store) in self._group.pool(found).items():
             key = Key(*json.loads(text))
             if timings.known.get(key) != seconds:
                 timings.put(key, seconds, may_store, replace=True)
 
     def agree(self, discovery: Discovery) -> None:
         """A choice that one rank has found wrong on its data, or no gain, is dropped by all."""
-        if len(self._team) == 1:
+        if len(self._group) == 1:
             return
         sites = {f"{site[0].name} {_task(site[1])}": site for site in discovery.usages}
         choices = {name: repr(it.plan.choices[problem]) for name, (it, problem) in sites.items()}
-        disputed = [sites[name] for name in self._team.disputed(choices)]
+        disputed = [sites[name] for name in self._group.disputed(choices)]
         verdict.revert(disputed, discovery, stock_fits=False)
 
 
@@ -87,5 +87,5 @@ def sharing(rehearsal: Rehearsal, deadline: float) -> Iterator[Sharing]:
         (name, it.plan.pins, it.plan.rules, it.settings) for name, it in rehearsal.layers.items()
     ]
     subject = repr((type(rehearsal.model).__name__, Machine.here(), terms))
-    with team.joining(subject, deadline) as ranks:
+    with rank_group.joining(subject, deadline) as ranks:
         yield Sharing(rehearsal, ranks)

@@ -13,9 +13,9 @@ from torchplan.attaching.attach import suspended
 from torchplan.errors import ExampleError, UsageError, summarize
 from torchplan.example import decode
 from torchplan.placement import partition
+from torchplan.placement.assign_rules import ancestors
 from torchplan.placement.assignment import Outline
 from torchplan.placement.devices import Device, best_device, resolve
-from torchplan.placement.posting import ancestors
 from torchplan.verbs import splitting
 from torchplan.verbs.place import place
 

@@ -30,7 +30,7 @@ from torchplan.machine import Machine
 from torchplan.native import memory
 from torchplan.outcome import Outcome
 from torchplan.placement import assignment, devices
-from torchplan.placement.shares import Split
+from torchplan.placement.split import Split
 from torchplan.plan import Plan, data_of
 from torchplan.planning.terms import Terms, name_layer
 from torchplan.problem import Problem

@@ -13,9 +13,9 @@ from torchplan.candidates import candidates_for
 from torchplan.errors import UsageError
 from torchplan.example import decode
 from torchplan.placement import devices, partition, sizing
+from torchplan.placement.assign_rules import own_weights
 from torchplan.placement.assignment import Outline
-from torchplan.placement.posting import own_weights
-from torchplan.placement.shares import Share, Split
+from torchplan.placement.split import Share, Split
 from torchplan.planning.terms import Terms
 from torchplan.runtime.layer import Layer
 from torchplan.trees import tensors_in

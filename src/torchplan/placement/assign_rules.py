@@ -1,4 +1,4 @@
-"""Works out the post of each module of a placed model. One that needs none gets none."""
+"""Works out the device rule of each module of a placed model. One that needs none gets none."""
 
 import itertools
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from torchplan.choice import Placement
 from torchplan.placement import reading
-from torchplan.placement.post import CONVERT, Follow, Post
+from torchplan.placement.device_rule import CONVERT, DeviceRule, Follow
 
 Methods = dict[str, frozenset[str]]  # for each module
 
@@ -49,9 +49,9 @@ def anchors(modules: dict[str, nn.Module], devices: dict[str, str]) -> dict[str,
     return found
 
 
-def posts_for(
+def rules_for(
     modules: dict[str, nn.Module], placement: Placement, replaced: set[str], follow: Follow
-) -> dict[str, Post]:
+) -> dict[str, DeviceRule]:
     """`replaced` names the modules on which other code has put a forward method."""
     devices = {name: placement.device_of(name) for name in modules}
     spanning = {it for name in modules for it in ancestors(name) if devices[it] != devices[name]}
@@ -59,30 +59,30 @@ def posts_for(
     if not spanning and devices[""] == "cpu":  # where the layers have nothing to do
         modules = {name: it for name, it in modules.items() if not name or name in replaced}
     callable_ = _callable_methods(modules, replaced)
-    landing = _landing_methods(modules, callable_, replaced, spanning)
-    posts: dict[str, Post] = {}
+    with_default = _methods_with_default(modules, callable_, replaced, spanning)
+    rules: dict[str, DeviceRule] = {}
     for name, module in modules.items():
-        under_landing = any(landing.get(each) for each in ancestors(name))
+        under_default = any(with_default.get(each) for each in ancestors(name))
         if not name:
             methods = callable_[name] | {CONVERT}
-        elif spanning or (under_landing and isinstance(module, _SHY)):
+        elif spanning or (under_default and isinstance(module, _SHY)):
             methods = callable_[name]
         else:
-            methods = landing[name]
-        if methods or under_landing:
+            methods = with_default[name]
+        if methods or under_default:
             splits = spanning and name not in replaced
-            posts[name] = Post(
+            rules[name] = DeviceRule(
                 device=torch.device(devices[name]),
                 follow=follow,
                 anchor=paths.get(name, ()),
                 methods=methods,
-                plain=callable_[name] - landing[name],
+                plain=callable_[name] - with_default[name],
                 takes=_takes(module, name in spanning) if splits else "all",
                 spans=name in spanning,
                 order=order,
                 placement=None if name else placement,
             )
-    return posts
+    return rules
 
 
 def _callable_methods(modules: dict[str, nn.Module], replaced: set[str]) -> Methods:
@@ -95,22 +95,22 @@ def _callable_methods(modules: dict[str, nn.Module], replaced: set[str]) -> Meth
     }
 
 
-def _landing_methods(
+def _methods_with_default(
     modules: dict[str, nn.Module], callable_: Methods, replaced: set[str], spanning: set[str]
 ) -> Methods:
-    landing = {
+    with_default = {
         name: frozenset(each for each in callable_[name] if not reading.is_plain(module, each))
         | (_FORWARD if name in replaced else frozenset())
         for name, module in modules.items()
     }
     # Code that is plain in itself may still get tensors of two devices from its children.
-    doubtful = {it for name in modules if "forward" in landing[name] for it in ancestors(name)}
+    doubtful = {it for name in modules if "forward" in with_default[name] for it in ancestors(name)}
     for name in (doubtful | spanning) & modules.keys():
         module = modules[name]
         hands_on = isinstance(module, _SHY) or (spanning and isinstance(module, nn.Sequential))
         stock = hands_on and reading.is_torchs(type(module).forward)
-        landing[name] |= callable_[name] - _FORWARD if stock else callable_[name]
-    return landing
+        with_default[name] |= callable_[name] - _FORWARD if stock else callable_[name]
+    return with_default
 
 
 def _takes(module: nn.Module, spans: bool) -> Literal["all", "earlier", "none"]:

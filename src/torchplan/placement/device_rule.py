@@ -1,4 +1,4 @@
-"""Post: what one module does about devices when it is called. This is placement's hot path."""
+"""DeviceRule: what one module does about devices when it is called. This is a hot path."""
 
 import contextlib
 import functools
@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchplan.choice import Placement
 from torchplan.native import private
 from torchplan.placement.copies import Copies
-from torchplan.placement.landing import Landing, outside_landings
+from torchplan.placement.default_device import DefaultDevice, outside_default_devices
 from torchplan.placement.nesting import Replacer
 from torchplan.trees import tensors_in
 
@@ -30,7 +30,7 @@ Follow = Callable[[nn.Module, Callable[[Tensor], Tensor]], None]  # told of a ca
 _LENGTHS = re.compile(r"(^|_)(len|lens|length|lengths)$")
 
 
-class Post(msgspec.Struct, frozen=True, kw_only=True):
+class DeviceRule(msgspec.Struct, frozen=True, kw_only=True):
     """Pickles hold it, so fields can only be added.
 
     A module that `takes` "all" gets its inputs on its device. One that takes "earlier" has no
@@ -41,7 +41,7 @@ class Post(msgspec.Struct, frozen=True, kw_only=True):
     device: torch.device
     anchor: tuple[str, ...] = ()  # the way to a weight, which knows better in a replica
     methods: frozenset[str] = frozenset()  # those that must come here
-    plain: frozenset[str] = frozenset()  # those that need no landing
+    plain: frozenset[str] = frozenset()  # those that need no default-device mode
     takes: Literal["all", "earlier", "none"] = "all"
     spans: bool = False  # its descendants are on several devices
     order: tuple[torch.device, ...] = ()
@@ -81,28 +81,30 @@ def weight_at(module: Any, path: tuple[str, ...]) -> Tensor | None:
     return None
 
 
-def is_idle(post: Post, method: str, args: Arguments, kwargs: Keywords) -> bool:
+def is_idle(rule: DeviceRule, method: str, args: Arguments, kwargs: Keywords) -> bool:
     """Whether `call` would add nothing. torch.compile traces this."""
-    if method not in post.plain and (post.spans or post.device.type != "cpu"):
+    if method not in rule.plain and (rule.spans or rule.device.type != "cpu"):
         return False
-    if post.placement is not None and (post.spans or post.placement.output is not None):
+    if rule.placement is not None and (rule.spans or rule.placement.output is not None):
         return False
-    return all(tensor.device == post.device for tensor in tensors_in((args, kwargs)))
+    return all(tensor.device == rule.device for tensor in tensors_in((args, kwargs)))
 
 
 def call(
-    post: Post, module: nn.Module, method: str, run: Run, args: Arguments, kwargs: Keywords
+    rule: DeviceRule, module: nn.Module, method: str, run: Run, args: Arguments, kwargs: Keywords
 ) -> Any:
     """Runs a method of a module on its device."""
     outer = _state.visit
-    if outer is not None and (post.placement is None or outer.module is module):
-        if post.placement is not None:
+    if outer is not None and (rule.placement is None or outer.module is module):
+        if rule.placement is not None:
             _cover_checkpoints(module, None)
-        return outside_landings(_call, outer, False, post, module, method, run, args, kwargs)
+        return outside_default_devices(_call, outer, False, rule, module, method, run, args, kwargs)
     try:
         visit = _state.visit = _Visit(module)
-        is_root = post.placement is not None
-        return outside_landings(_call, visit, is_root, post, module, method, run, args, kwargs)
+        is_root = rule.placement is not None
+        return outside_default_devices(
+            _call, visit, is_root, rule, module, method, run, args, kwargs
+        )
     finally:
         _state.visit = outer
 
@@ -110,29 +112,33 @@ def call(
 def _call(
     visit: _Visit,
     from_outside: bool,
-    post: Post,
+    rule: DeviceRule,
     module: nn.Module,
     method: str,
     run: Run,
     args: Arguments,
     kwargs: Keywords,
 ) -> Any:
-    copies, weight = visit.copies, weight_at(module, post.anchor)
+    copies, weight = visit.copies, weight_at(module, rule.anchor)
     if weight is None:
-        device = visit.found.get(post.device, post.device)
+        device = visit.found.get(rule.device, rule.device)
     else:
         device = weight.device
-        visit.found.setdefault(post.device, device)
+        visit.found.setdefault(rule.device, device)
     # On the CPU there is nothing to do, unless somebody has set another default device.
-    lands = method not in post.plain and (post.spans or device.type != "cpu" or _has_default())
-    wrap = functools.partial(_landing, module, device, post.order * post.spans) if lands else None
-    target = _target(post, method, args, kwargs) if from_outside else None
+    lands = method not in rule.plain and (rule.spans or device.type != "cpu" or _has_default())
+    wrap = (
+        functools.partial(_default_device, module, device, rule.order * rule.spans)
+        if lands
+        else None
+    )
+    target = _target(rule, method, args, kwargs) if from_outside else None
 
     copies.reconcile()
-    if (post.takes == "none" and not from_outside) or _are_on(device, args, kwargs):
+    if (rule.takes == "none" and not from_outside) or _are_on(device, args, kwargs):
         result = run(args, kwargs, wrap)
     else:
-        stays = post.order[post.order.index(post.device) :] if post.takes == "earlier" else ()
+        stays = rule.order[rule.order.index(rule.device) :] if rule.takes == "earlier" else ()
 
         def fetch(tensor: Tensor, name: object) -> Tensor:
             if tensor.device in stays or (lands and is_lengths(tensor, name)):
@@ -147,11 +153,11 @@ def _call(
     copies.reconcile()
 
     if target is not None:
-        if post.placement and post.placement.output:
+        if rule.placement and rule.placement.output:
             target = visit.found.get(target, target)
         return result if _are_on(target, (result,), {}) else _sent(result, target)
-    if post.takes == "none" and not post.spans and isinstance(result, Tensor):
-        behind = result.device not in post.order[post.order.index(post.device) :]
+    if rule.takes == "none" and not rule.spans and isinstance(result, Tensor):
+        behind = result.device not in rule.order[rule.order.index(rule.device) :]
         return copies.fetch(result, device) if behind else result
     return result
 
@@ -169,9 +175,11 @@ def _are_on(device: torch.device, args: Arguments, kwargs: Keywords) -> bool:
     return True
 
 
-def _target(post: Post, method: str, args: Arguments, kwargs: Keywords) -> torch.device | None:
+def _target(
+    rule: DeviceRule, method: str, args: Arguments, kwargs: Keywords
+) -> torch.device | None:
     """Where the results go. Those of a method such as `init_hidden` stay where they are made."""
-    assert post.placement
+    assert rule.placement
     first = args[0] if args else None
     if not isinstance(first, Tensor):
         found: list[Tensor] = []
@@ -182,8 +190,8 @@ def _target(post: Post, method: str, args: Arguments, kwargs: Keywords) -> torch
 
         Replacer(note)((args, kwargs))
         first = found[0] if found else None
-    if post.placement.output and (first is not None or method == "forward"):
-        return torch.device(post.placement.output)
+    if rule.placement.output and (first is not None or method == "forward"):
+        return torch.device(rule.placement.output)
     return None if first is None else first.device
 
 
@@ -203,22 +211,22 @@ def _parameter_names(method: Callable[..., Any]) -> dict[int, str]:
         return {}
 
 
-def _landing(
+def _default_device(
     module: nn.Module,
     device: torch.device,
     order: tuple[torch.device, ...],
     function: Callable[..., Any],
 ) -> Callable[..., Any]:
-    wrap = functools.partial(_landing, module, device, order)
+    wrap = functools.partial(_default_device, module, device, order)
     cover = functools.partial(_cover_checkpoints, module, wrap)
     may_checkpoint = torch.is_grad_enabled()
 
     def landed(*args: Any, **kwargs: Any) -> Any:
         assert _state.visit
-        landing = Landing(
+        with_default = DefaultDevice(
             device, order, _state.visit.copies, cover if may_checkpoint else lambda: None
         )
-        with _as_current(device), landing:
+        with _as_current(device), with_default:
             return function(*args, **kwargs)
 
     return landed
@@ -249,6 +257,8 @@ def _again(
     outer = _state.visit
     try:
         _state.visit = _Visit(module)
-        return outside_landings(lambda: (wrap(function) if wrap else function)(*args, **kwargs))
+        return outside_default_devices(
+            lambda: (wrap(function) if wrap else function)(*args, **kwargs)
+        )
     finally:
         _state.visit = outer

@@ -1,4 +1,4 @@
-"""Team: the ranks of a job that tune the same model on like hardware at the same time.
+"""RankGroup: the ranks of a job that tune the same model on like hardware at the same time.
 
 They talk through the job's key-value store and use no collective. So a rank that does not tune,
 that comes late, or that raises holds the others up for a while at most, and the user's own
@@ -18,17 +18,17 @@ import torch.distributed as dist
 
 from torchplan.native import private_devices
 
-MUSTER_SECONDS = 10.0  # for the others to start tuning
+JOIN_TIMEOUT = 10.0  # for the others to start tuning
 PATIENCE_SECONDS = 600.0  # for one that has started to finish a step
-_MUSTER_SHARE = 0.1  # of the time until a deadline
+_JOIN_SHARE = 0.1  # of the time until a deadline
 _POLL_SECONDS = 0.01
 
 
-class Team:
+class RankGroup:
     """Every member calls the same methods in the same order. Alone, it does all the work."""
 
     def __init__(self, store: Any = None, rank: int = 0, turns: Mapping[int, int] | None = None):
-        """`turns` says for each member how many times it has joined a team."""
+        """`turns` says for each member how many times it has joined a rank group."""
         self._store, self._rank, self._turns = store, rank, dict(turns or {rank: 0})
         self._step = 0
         self.deadline = math.inf  # after which it waits for nobody, on the clock of perf_counter
@@ -100,7 +100,7 @@ def _polling(seconds: float, deadline: float) -> Iterator[None]:
         yield
 
 
-def _muster(store: Any, rank: int, ranks: int, subject: str, seconds: float) -> dict[int, int]:
+def _join(store: Any, rank: int, ranks: int, subject: str, seconds: float) -> dict[int, int]:
     """The turns of the ranks that are here for the same subject.
 
     Ranks count their turns apart, as some may tune more often than others. A turn that this rank
@@ -126,17 +126,19 @@ def _muster(store: Any, rank: int, ranks: int, subject: str, seconds: float) -> 
 
 
 @contextlib.contextmanager
-def joining(subject: str, deadline: float = math.inf) -> Iterator[Team]:
-    """A team of the ranks that come with an equal `subject` at about this time."""
-    team, find_store = Team(), private_devices.default_store
+def joining(subject: str, deadline: float = math.inf) -> Iterator[RankGroup]:
+    """A rank group of the ranks that come with an equal `subject` at about this time."""
+    group, find_store = RankGroup(), private_devices.default_store
     if find_store and dist.is_initialized() and dist.get_world_size() > 1:
         digest = hashlib.sha256(subject.encode(errors="replace")).hexdigest()
-        seconds = min(MUSTER_SECONDS, _MUSTER_SHARE * (deadline - time.perf_counter()))
+        seconds = min(JOIN_TIMEOUT, _JOIN_SHARE * (deadline - time.perf_counter()))
         with contextlib.suppress(RuntimeError):
             store, rank = dist.PrefixStore("torchplan", find_store()), dist.get_rank()
-            team = Team(store, rank, _muster(store, rank, dist.get_world_size(), digest, seconds))
+            group = RankGroup(
+                store, rank, _join(store, rank, dist.get_world_size(), digest, seconds)
+            )
     try:
-        team.deadline = deadline
-        yield team
+        group.deadline = deadline
+        yield group
     finally:
-        team.leave()
+        group.leave()

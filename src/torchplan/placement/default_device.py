@@ -1,4 +1,4 @@
-"""Landing: while one method of a layer runs, new tensors are made on the layer's device.
+"""DefaultDevice: while one method of a layer runs, new tensors are made on the layer's device.
 
 PyTorch itself decides which operands may be on different devices. Only when it refuses a call are
 they brought together, so CPU indices, scalars and lengths stay where they are.
@@ -40,7 +40,7 @@ _KEEPS_STATISTICS = {
 }
 
 
-class Landing(TorchFunctionMode):
+class DefaultDevice(TorchFunctionMode):
     """`order` is empty unless the layer's descendants are on several devices.
 
     `before_helping` is called whenever the layer's code would not work without this mode.
@@ -158,10 +158,10 @@ _ADAPTERS: dict[Any, Callable[[Any, Any, dict[str, Any]], Any]] = {
 }
 
 
-def outside_landings(function: Callable[..., Any], *args: Any) -> Any:
+def outside_default_devices(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function with other people's modes still on, and this kind off."""
     modes = [private.function_mode_at(at) for at in range(private.function_modes())]
-    others = [mode for mode in modes if not isinstance(mode, Landing)]
+    others = [mode for mode in modes if not isinstance(mode, DefaultDevice)]
     if len(others) == len(modes):
         return function(*args)
     try:
