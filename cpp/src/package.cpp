@@ -1,4 +1,4 @@
-// Checks the seal that torchplan.compiling.seal puts at the end of a package.
+// Checks the trailer that torchplan.compiling.trailer puts at the end of a package.
 #include <sys/utsname.h>
 #include <torchplan/package.h>
 
@@ -12,8 +12,8 @@
 namespace torchplan {
 namespace {
 
-constexpr std::string_view kSealMark = "torchplan-seal ";
-constexpr std::streamoff kLongestSeal = 4096;
+constexpr std::string_view kTrailerMark = "torchplan-seal ";
+constexpr std::streamoff kLongestTrailer = 4096;
 constexpr std::int64_t kPackageFormat = 2;
 
 std::uint32_t crc32_of(std::istream& file, std::streamoff bytes) {
@@ -46,16 +46,16 @@ std::set<std::string> processor_features() {
   return {};
 }
 
-void check_processor(const Json& seal) {
+void check_processor(const Json& trailer) {
   utsname system;
   const std::set<std::string> features = processor_features();
   std::string lacking;
-  for (const Json& feature : seal["needs"].items()) {
+  for (const Json& feature : trailer["needs"].items()) {
     if (!features.empty() && !features.contains(feature.text()))
       lacking += c10::str(" ", feature.text());
   }
-  if (uname(&system) == 0 && seal["machine"].text() != system.machine) {
-    lacking = c10::str(" ", seal["machine"].text());
+  if (uname(&system) == 0 && trailer["machine"].text() != system.machine) {
+    lacking = c10::str(" ", trailer["machine"].text());
   }
   if (!lacking.empty()) {
     throw Error("it was built for instructions that this processor lacks:" + lacking +
@@ -63,24 +63,24 @@ void check_processor(const Json& seal) {
   }
 }
 
-void check_seal(const std::string& path) {
+void check_trailer(const std::string& path) {
   std::ifstream file(path, std::ios::binary | std::ios::ate);
   const std::streamoff size = file.tellg();
-  std::string tail(std::clamp<std::streamoff>(size, 0, kLongestSeal), '\0');
+  std::string tail(std::clamp<std::streamoff>(size, 0, kLongestTrailer), '\0');
   const std::streamoff start = size - std::ssize(tail);
   if (!file.seekg(start).read(tail.data(), std::ssize(tail))) throw Error("it cannot be read");
-  const std::size_t mark = tail.rfind(kSealMark);
+  const std::size_t mark = tail.rfind(kTrailerMark);
   if (mark == std::string::npos) {
     throw Error("it is cut short, or torchplan.export did not write it");
   }
-  const Json seal = Json::parse(tail.substr(mark + kSealMark.size()));
-  if (seal["format"].integer() > kPackageFormat) {
+  const Json trailer = Json::parse(tail.substr(mark + kTrailerMark.size()));
+  if (trailer["format"].integer() > kPackageFormat) {
     throw Error("it is from a later torchplan. Build against the one that exported it");
   }
-  if (seal["crc32"].integer(-1) != crc32_of(file, start + mark)) {
+  if (trailer["crc32"].integer(-1) != crc32_of(file, start + mark)) {
     throw Error("it is damaged. Copy or export it again");
   }
-  check_processor(seal);
+  check_processor(trailer);
 }
 
 using Loader = torch::inductor::AOTIModelPackageLoader;
@@ -106,7 +106,7 @@ std::unique_ptr<Loader> load_package(const std::string& path) { return load_pack
 
 std::unique_ptr<Loader> load_package(const std::string& path, const PackageOptions& options) try {
   if (options.runners < 1) throw Error("it needs one runner or more");
-  check_seal(path);
+  check_trailer(path);
   auto loader = std::make_unique<Loader>(path, "model", false, options.runners);
   if (options.warm_up) warm_up(*loader);
   return loader;

@@ -27,7 +27,7 @@ at::Tensor PackedWeights::get(const Kernel& kernel, const at::Tensor& weight, st
   const Index width = weight.element_size();
   Sizes sample;
   if (!reads_all_ && !weight.is_inference() && is_sampled(weight.nbytes(), weight.dim()))
-    sample = witnesses({data, width, weight.sizes().vec(), strides, groups});
+    sample = sampled_elements({data, width, weight.sizes().vec(), strides, groups});
   Index span = 1;
   for (Index axis = 0; axis < weight.dim(); ++axis) span += (weight.size(axis) - 1) * strides[axis];
   const Watch watch = sample.empty() ? Watch(kernels(), data, width, nullptr, span)

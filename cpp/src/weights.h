@@ -24,7 +24,7 @@ class PackedWeights {
     std::string packing;
     const void* data;
     std::int64_t version;
-    Sizes strides, witnesses;
+    Sizes strides, sampled_elements;
     Watch watch;
     at::Tensor packed;
   };

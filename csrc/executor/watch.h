@@ -21,7 +21,7 @@ bool is_sampled(Index bytes, Index axes);
 
 // The offsets of that sample: an element of every filter and of every input channel, and the
 // extremes. They are not zero where that can be, so that zeroing shows.
-std::vector<Index> witnesses(const WeightView&);
+std::vector<Index> sampled_elements(const WeightView&);
 
 // On `count` elements of `width` bytes: those at `offsets`, or the first if that is null. The
 // caller keeps both arrays alive.

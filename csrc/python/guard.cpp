@@ -224,9 +224,9 @@ void bind_guards(nb::module_& module) {
       .def("unchanged", [](const Watch& self) { return self.unchanged({nullptr, 1}); });
   module.def("is_sampled", is_sampled);
   module.def(
-      "witnesses",
+      "sampled_elements",
       [](Address data, Index width, std::vector<Index> sizes, std::vector<Index> strides,
-         Index groups) { return witnesses({present(data), width, sizes, strides, groups}); },
+         Index groups) { return sampled_elements({present(data), width, sizes, strides, groups}); },
       nb::call_guard<nb::gil_scoped_release>());
   nb::class_<Guard>(module, "Guard", nb::type_slots(slots))
       .def(nb::init<>())

@@ -210,7 +210,7 @@ class Unary(Operation[P]):
         return torch.float64
 
 
-class Joint(Operation[P]):
+class ForwardBackward(Operation[P]):
     """An operation whose backward pass depends on what its forward pass saved.
 
     A candidate for the direction "backward" runs forward on operators that autograd knows.

@@ -14,7 +14,7 @@ from torch import nn
 
 import torchplan
 from torchplan.cli.export import export as command
-from torchplan.compiling import packaging, programs, sites
+from torchplan.compiling import call_sites, packaging, programs
 from torchplan.native import extension
 from torchplan.native.conv import NativeConv
 from torchplan.verbs import load
@@ -77,7 +77,7 @@ def test_recurrent_layers_attention_and_keywords_at_any_length(sequences):
 def test_loading_packs_the_weights_and_unloading_frees_them(package, monkeypatch):
     def kept():
         gc.collect()
-        return sum(type(it) is programs._Loaded for it in gc.get_objects()), len(sites._packed)
+        return sum(type(it) is programs._Loaded for it in gc.get_objects()), len(call_sites._packed)
 
     before = kept()
     cold = torchplan.load_package(package.path, warm_up=False)
@@ -328,7 +328,7 @@ def test_what_is_not_carried_is_listed_and_the_model_is_left_alone(registered, t
     plan, total = torchplan.plan_of(model.train()), torch.zeros_like(x)
     with pytest.warns(torchplan.FallbackWarning, match=r"mine for conv2d .* written in Python"):
         result = torchplan.export(model, {"x": x, "total": total}, tmp_path / "model.pt2")
-    assert {"fft", "aten"} <= {fate.candidate.partition(".")[0] for fate in result.carried}
+    assert {"fft", "aten"} <= {it.candidate.partition(".")[0] for it in result.carried}
     assert torchplan.plan_of(model) == plan and not total.any() and not model._forward_pre_hooks
     assert_close(list(model.state_dict().values()), list(stock.state_dict().values()))
     totals = (total.clone(), total.clone())

@@ -23,7 +23,7 @@ from torch import nn
 
 import torchplan
 from torchplan.candidates import OPERATIONS, candidates_for
-from torchplan.compiling import carrying, schemas
+from torchplan.compiling import call_export, schemas
 from torchplan.compiling.call import Call, Norm, Stage, encoded_options
 from torchplan.compiling.directions import operands_of
 from torchplan.native import extension
@@ -172,7 +172,7 @@ def carried_calls(module, shape):
     for candidate in candidates_for(problem):
         blank = Call(operation.name, encoded_options(options))
         if not any(candidate.refusals(problem)) and (
-            call := carrying.named_for_cpp(blank, candidate, problem)
+            call := call_export.named_for_cpp(blank, candidate, problem)
         ):
             yield call, [None if it is None else it.detach() for it in (*operands, None, None)[:3]]
 

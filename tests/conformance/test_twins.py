@@ -10,7 +10,7 @@ from torch import nn
 import torchplan
 from torchplan.candidates import candidates_for
 from torchplan.compiling.call import Call
-from torchplan.compiling.carrying import named_for_cpp
+from torchplan.compiling.call_export import named_for_cpp
 from torchplan.native import extension
 from torchplan.plan import data_of
 

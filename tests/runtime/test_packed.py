@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations
 
 import torchplan
 from torchplan.native.conv import NativeConv
-from torchplan.native.memory import witnesses
+from torchplan.native.memory import sampled_elements
 
 CHANNELS = 64  # enough that the weights are sampled and not read in full
 
@@ -119,7 +119,7 @@ def test_every_filter_and_input_channel_that_is_not_zero_has_a_witness(data):
     if data.draw(st.booleans()):
         weight = weight.contiguous(memory_format=torch.channels_last)
     watched = torch.zeros_like(weight)
-    watched.as_strided((weight.numel(),), (1,))[witnesses(weight, groups)] = 1
+    watched.as_strided((weight.numel(),), (1,))[sampled_elements(weight, groups)] = 1
     for axes in ((2, 3), (1, 3)):
         values, seen = (
             each.reshape(groups, filters, channels, 9) for each in (weight, weight * watched)

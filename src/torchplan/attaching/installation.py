@@ -236,7 +236,7 @@ def _is_leaf(module: nn.Module) -> bool:
 
 
 def _is_left_to_compiler(module: nn.Module, layer: Layer) -> bool:
-    """See compiling.shares."""
+    """See compiling.planned_uses."""
     return type(module) is nn.BatchNorm2d and layer.absorbs()
 
 

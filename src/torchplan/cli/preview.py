@@ -14,16 +14,16 @@ from torchplan.cli.inputs import Input, parse_input
 from torchplan.cli.models import load_model, make_example
 from torchplan.errors import ExampleError, summarize
 from torchplan.explaining import preview
-from torchplan.explaining.dry_run import Site, sites_of
+from torchplan.explaining.dry_run import CallSite, sites_of
 from torchplan.native.cudnn import gpu, profiles
 
 
 def _survey(
     model_name: str, inputs: Sequence[Input], dtype: Any, train: bool, autocast: str | None
-) -> tuple[nn.Module, list[Site]]:
+) -> tuple[nn.Module, list[CallSite]]:
     """On the meta device any size is free. A model that reads its tensors' values needs the CPU."""
 
-    def sites(model: nn.Module, usual_inputs: Sequence[Input]) -> list[Site]:
+    def sites(model: nn.Module, usual_inputs: Sequence[Input]) -> list[CallSite]:
         return sites_of(
             model.train(train), make_example(model, inputs or usual_inputs).on, autocast
         )

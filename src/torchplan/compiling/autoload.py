@@ -10,12 +10,12 @@ def _define_operators(torch: Any) -> None:
     importlib.import_module("torchplan.compiling.schemas")
 
 
-def _check_seals(package_module: Any) -> None:
-    from torchplan.compiling import seal
+def _check_trailers(package_module: Any) -> None:
+    from torchplan.compiling import trailer
     from torchplan.native import private_compiler
 
-    private_compiler.check_packages_with(package_module, seal.check)
+    private_compiler.check_packages_with(package_module, trailer.check)
 
 
 after_import("torch", _define_operators)
-after_import("torch._inductor.package", _check_seals)
+after_import("torch._inductor.package", _check_trailers)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchplan.compiling import admission, schemas
+from torchplan.compiling import input_check, schemas
 from torchplan.errors import ExampleError, UsageError
 from torchplan.graph.strided import order_of
 from torchplan.graph.words import Formulas
@@ -81,16 +81,16 @@ def resized(arguments: Arguments, sizes: Mapping[Axis, int]) -> Arguments:
     return mapped(resize, arguments)
 
 
-def terms_of(tensors: Sequence[Tensor]) -> admission.Terms:
+def inputs_of(tensors: Sequence[Tensor]) -> input_check.Inputs:
     """With no condition on their sizes."""
-    inputs = [admission.Input(*admission.kind_of(it), order_of(it.stride())) for it in tensors]
-    return admission.Terms(admission.FORMAT, inputs)
+    inputs = [input_check.Input(*input_check.kind_of(it), order_of(it.stride())) for it in tensors]
+    return input_check.Inputs(input_check.FORMAT, inputs)
 
 
-def without_needless_copies(admit: Node, terms: admission.Terms) -> admission.Terms:
+def without_needless_copies(admit: Node, expected: input_check.Inputs) -> input_check.Inputs:
     """A program checks its inputs, and takes any strides. So it can read the caller's own."""
     originals: Any = admit.args[0]
-    inputs, waits = [*terms.inputs], set[Node]()
+    inputs, waits = [*expected.inputs], set[Node]()
     for copy in admit.users:
         at: Any = copy.args[1]
         if all(it.target in (schemas.program, torch.ops.aten.sym_size.int) for it in copy.users):
@@ -100,9 +100,9 @@ def without_needless_copies(admit: Node, terms: admission.Terms) -> admission.Te
                 tensors: Any = user.args[0]
                 if user.target is schemas.program and tensors[-1] not in waits:
                     user.update_arg(0, [*tensors, copy])
-    terms = msgspec.structs.replace(terms, inputs=inputs)
-    admit.update_arg(1, terms.text())
-    return terms
+    expected = msgspec.structs.replace(expected, inputs=inputs)
+    admit.update_arg(1, expected.text())
+    return expected
 
 
 class Assumptions:
@@ -126,7 +126,7 @@ class Assumptions:
             by_size[private_compiler.hints(self._fakes[at].shape[axis])] |= {(at, axis), *others}
         return [*by_size.values(), *map(set, self.symbols.values())]
 
-    def applied_to(self, terms: admission.Terms, ones: set[Axis]) -> admission.Terms:
+    def applied_to(self, expected: input_check.Inputs, ones: set[Axis]) -> input_check.Inputs:
         """`ones` are the axes along which the graph was found right at the size 1."""
         axes = [(at, axis) for at, it in enumerate(self._fakes) for axis in range(it.dim())]
         sizes = {(at, axis): f"L['t{at}'].size()[{axis}]" for at, axis in axes}
@@ -142,7 +142,7 @@ class Assumptions:
                 "dynamic."
             ) from None
         described = self._described(conditions)
-        return admission.Terms(terms.format, terms.inputs, formulas.text(), described)
+        return input_check.Inputs(expected.format, expected.inputs, formulas.text(), described)
 
     def _described(self, conditions: list[str]) -> str:
         """With a letter for each size that varies."""
@@ -160,9 +160,11 @@ class Assumptions:
             for at, it in enumerate(self._fakes)
         ]
         spelt = [_SIZE.sub(lambda it: str(shapes[int(it[2])][int(it[3])]), it) for it in conditions]
-        kinds = [(*admission.kind_of(it), own) for it, own in zip(self._fakes, shapes, strict=True)]
+        kinds = [
+            (*input_check.kind_of(it), own) for it, own in zip(self._fakes, shapes, strict=True)
+        ]
         shown = ", ".join(_simplified(spelt, now)[:_MOST_SHOWN])
-        return admission.describe(kinds) + f", with {shown}" * bool(shown)
+        return input_check.describe(kinds) + f", with {shown}" * bool(shown)
 
 
 def _simplified(conditions: list[str], now: dict[str, int]) -> list[str]:

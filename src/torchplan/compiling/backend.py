@@ -19,8 +19,8 @@ from torchplan.capture.guards import CaptureError, Guards
 from torchplan.capture.plain import plain_graph
 from torchplan.capture.tree import Tree
 from torchplan.compiling import emitting
+from torchplan.compiling.call_sites import site_of
 from torchplan.compiling.segments import Signature
-from torchplan.compiling.sites import site_of
 from torchplan.compiling.stamps import Compiled, Part
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import partition

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from torchplan.compiling.call import Call, Stage, parse
+from torchplan.compiling.call_sites import CallSite, site_of
 from torchplan.compiling.directions import operands_of
-from torchplan.compiling.sites import Site, site_of
 from torchplan.errors import UsageError
 from torchplan.native.layout import blank, relayout
 
@@ -58,7 +58,7 @@ def fake_chain(
     return blank(result, result.shape, call.result_layout)
 
 
-def _build(site: Site, call: Call, operands: Any) -> Any:
+def _build(site: CallSite, call: Call, operands: Any) -> Any:
     if (problem := site.problem(call, operands)) is None:
         options = call.decoded_options()
         return lambda *operands: call.operation.stock(operands, options), None

@@ -11,7 +11,7 @@ from torch import Tensor
 from torchplan.candidates import stock_for
 from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, parse
-from torchplan.compiling.sites import Site, site_of
+from torchplan.compiling.call_sites import CallSite, site_of
 from torchplan.native.layout import blank, relayout
 from torchplan.operation import Bilinear, Operands, Unary
 from torchplan.problem import Direction
@@ -33,7 +33,7 @@ def forward(first: Tensor, second: Any, third: Any, layer: Tensor | None, text: 
         return site_of(layer).runner(text, tensors, _build_forward, *tensors)(*tensors)
 
 
-def _build_forward(site: Site, call: Call, *tensors: Any) -> Any:
+def _build_forward(site: CallSite, call: Call, *tensors: Any) -> Any:
     operation, operands = call.operation, operands_of(call, *tensors)
     problem, candidate = site.problem(call, operands), None
     if problem is None:
@@ -72,7 +72,7 @@ def gradient(grad: Tensor, second: Any, third: Any, sizes: Any, layer: Any, text
         )
 
 
-def _build_gradient(site: Site, call: Call, like: Tensor, *tensors: Any) -> Any:
+def _build_gradient(site: CallSite, call: Call, like: Tensor, *tensors: Any) -> Any:
     operation, (grad, second, third) = call.operation, tensors
     count, shape = 3 if isinstance(operation, Bilinear) else 2, like.shape
     if isinstance(operation, Bilinear):

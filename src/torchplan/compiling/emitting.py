@@ -10,12 +10,12 @@ from torch import Tensor
 from torchplan.candidates import OPERATIONS, through_front
 from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, constant, encoded_options
-from torchplan.compiling.joints import TENSOR, TRACKED, UPDATED
-from torchplan.compiling.shares import Share
+from torchplan.compiling.forward_backward import TENSOR, TRACKED, UPDATED
+from torchplan.compiling.planned_uses import PlannedUses
 from torchplan.errors import FallbackWarning
 from torchplan.native import private, private_compiler
 from torchplan.native.layout import suggested_layout
-from torchplan.operation import Bilinear, Joint, Operands, Operation, Options
+from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options
 from torchplan.problem import Layout
 
 FUNCTIONS = [(call, each.name) for each in OPERATIONS.values() for call in each.fronts]
@@ -29,24 +29,24 @@ def warn_of_stock(reason: str) -> bool:
 
 
 def planned_call(
-    layer: Tensor, share: int, number: int, training: bool, /, *args: Any, **kwargs: Any
+    layer: Tensor, uses: int, number: int, training: bool, /, *args: Any, **kwargs: Any
 ) -> Any:
     """A call of FUNCTIONS[number], in the layer that has this handle."""
     function, result = FUNCTIONS[number][0], NotImplemented
     transformed = private.in_functorch() or private.in_forward_ad()
     if not transformed:
-        dispatch = functools.partial(_emit, layer, Share(share), training)
+        dispatch = functools.partial(_emit, layer, PlannedUses(uses), training)
         result = through_front(function, dispatch, args, kwargs)
     if result is not NotImplemented:
         return result
-    if share & Share.PINNED:
+    if uses & PlannedUses.PINNED:
         warn_of_stock("torch.func" if transformed else "unusual arguments")
     return function(*args, **kwargs)
 
 
 def _emit(
     layer: Tensor,
-    share: Share,
+    uses: PlannedUses,
     training: bool,
     operation: Operation[Any],
     operands: Operands,
@@ -54,15 +54,19 @@ def _emit(
 ) -> Any:
     """With its first three arguments bound, this is a Dispatch."""
     tracked = [torch.is_grad_enabled() and getattr(it, "requires_grad", False) for it in operands]
-    if not share & (Share.TRAINING if any(tracked) else Share.INFERENCE):
+    if not uses & (PlannedUses.TRAINING if any(tracked) else PlannedUses.INFERENCE):
         return operation.stock(operands, options)
-    if autocasts(operands) and operation.autocasts_within(operands) and not share & Share.PINNED:
+    if (
+        autocasts(operands)
+        and operation.autocasts_within(operands)
+        and not uses & PlannedUses.PINNED
+    ):
         return operation.stock(operands, options)
     operands = as_autocast_would(operation, operands)
     with torch.autocast(operands[0].device.type, enabled=False):
-        if isinstance(operation, Joint):
+        if isinstance(operation, ForwardBackward):
             return _joint(layer, operation, operands, options, tracked)
-        call = call_for(operation, operands, options, share)
+        call = call_for(operation, operands, options, uses)
         if not (any(tracked) or getattr(options, "indices", False)):
             return chain(call, operands, layer)
         first, second, third = (*operands, None, None)[:3]
@@ -85,10 +89,12 @@ def chain(call: Call, operands: Operands, layer: Tensor | None) -> Tensor:
     return result.clone(memory_format=torch.contiguous_format)
 
 
-def call_for(operation: Operation[Any], operands: Operands, options: Options, share: Share) -> Call:
+def call_for(
+    operation: Operation[Any], operands: Operands, options: Options, uses: PlannedUses
+) -> Call:
     layout = _stock_layout(operation, operands, options)
     holdable = layout == "contiguous" and operation.name != "linear" and operands[0].dim() in (4, 5)
-    held = holdable and bool(share & Share.HOLDS)
+    held = holdable and bool(uses & PlannedUses.HOLDS)
     return Call(operation.name, encoded_options(options), layout=layout, held=held)
 
 
@@ -133,7 +139,11 @@ def _stock_layout(operation: Operation[Any], operands: Operands, options: Option
 
 
 def _joint(
-    layer: Tensor, operation: Joint[Any], operands: Operands, options: Any, tracked: list[bool]
+    layer: Tensor,
+    operation: ForwardBackward[Any],
+    operands: Operands,
+    options: Any,
+    tracked: list[bool],
 ) -> Any:
     updates = operation.name == "batch_norm" and options[0]
 

@@ -3,21 +3,21 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from torchplan.compiling.carrying import Fate
+from torchplan.compiling.call_export import ExportResult
 
 
 class Package(NamedTuple):
     path: Path
-    carried: tuple[Fate, ...]
-    dropped: tuple[Fate, ...]  # stock PyTorch stands in for these
+    carried: tuple[ExportResult, ...]
+    dropped: tuple[ExportResult, ...]  # stock PyTorch stands in for these
     difference: float | None  # from the model on the example, or None if its results are random
     takes: str = ""  # the inputs, in words
 
     def to_dict(self) -> dict[str, Any]:
         return {
             "path": str(self.path),
-            "carried": [fate._asdict() for fate in self.carried],
-            "dropped": [fate._asdict() for fate in self.dropped],
+            "carried": [result._asdict() for result in self.carried],
+            "dropped": [result._asdict() for result in self.dropped],
             "difference": self.difference,
             "takes": self.takes,
         }
@@ -31,5 +31,5 @@ class Package(NamedTuple):
                 f"It differs from the model by {self.difference:.0e} of the largest output."
             )
         if self.dropped:
-            lines += ["Not carried over:", *(f"  {fate}" for fate in self.dropped)]
+            lines += ["Not carried over:", *(f"  {result}" for result in self.dropped)]
         return "\n".join(lines)

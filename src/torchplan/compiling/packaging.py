@@ -1,4 +1,4 @@
-"""Has AOTInductor build an exported program, and seals the result."""
+"""Has AOTInductor build an exported program, and finishes the result."""
 
 import os
 import platform
@@ -8,7 +8,7 @@ import subprocess
 from pathlib import Path
 from typing import Any
 
-from torchplan.compiling import seal
+from torchplan.compiling import trailer
 from torchplan.errors import Error, summarize
 from torchplan.native import private_compiler, system
 
@@ -43,6 +43,6 @@ def build(program: Any, path: Path, metadata: dict[str, str]) -> None:
     flags = private_compiler.vector_flags() if "cpp.march" in options else None
     here = system.cpu_features()
     if flags is None:
-        seal.add(path, list(filter(_NATIVE_FEATURES.match, here)))
+        trailer.add(path, list(filter(_NATIVE_FEATURES.match, here)))
     else:
-        seal.add(path, here & {re.sub("^-m|-", "", flag) for flag in flags.split()})
+        trailer.add(path, here & {re.sub("^-m|-", "", flag) for flag in flags.split()})

@@ -50,14 +50,14 @@ gradient = _define(
 )
 joint = _define(
     "joint(Tensor[] tensors, Tensor? seed, Tensor? layer, str call) -> Tensor[]",
-    "joints",
+    "forward_backward",
     differentiable=True,
     any_strides=False,
 )
 joint_gradient = _define(
     "joint_gradient(Tensor[] grads, Tensor[] tensors, Tensor? seed, Tensor? layer, str call)"
     " -> Tensor[]",
-    "joints",
+    "forward_backward",
     differentiable=False,
     any_strides=False,
 )
@@ -67,9 +67,9 @@ chain = _define(
     "chains",
     differentiable=False,
 )
-admit = _define("admit(Tensor input, str terms) -> Tensor", "admission", differentiable=False)
+admit = _define("admit(Tensor input, str terms) -> Tensor", "input_check", differentiable=False)
 admit_all = _define(
-    "admit.all(Tensor[] inputs, str terms) -> Tensor[]", "admission", differentiable=False
+    "admit.all(Tensor[] inputs, str terms) -> Tensor[]", "input_check", differentiable=False
 )
 program = _define(
     "program(Tensor[] inputs, SymInt[] numbers, SymInt[] results, Tensor bundle) -> Tensor[]",

@@ -10,9 +10,9 @@ from torch.fx import Graph
 
 from torchplan.candidates import OPERATIONS
 from torchplan.capture.tree import Reads, Tree
+from torchplan.compiling.call_sites import LayerCallSite, handle_of, site_of
+from torchplan.compiling.planned_uses import uses_of
 from torchplan.compiling.segments import Signature
-from torchplan.compiling.shares import share_of
-from torchplan.compiling.sites import LayerSite, handle_of, site_of
 from torchplan.graph.facts import facts_of
 from torchplan.runtime.channels_last import materialize
 from torchplan.runtime.dispatcher import Dispatcher
@@ -45,7 +45,7 @@ class Compiled:
 
     def describe(self, tree: Tree) -> list[Any]:
         stamps = {name: stamp(dispatcher) for name, dispatcher in tree.dispatchers.items()}
-        plans = [(name, it.flags, it.shares, it.pinned) for name, it in stamps.items()]
+        plans = [(name, it.flags, it.planned_uses, it.pinned) for name, it in stamps.items()]
         return [tree.obstacle(), tree.describe(self.reads), plans]
 
 
@@ -101,7 +101,7 @@ class Stamp:
     """Every change to a plan gives its dispatcher new flags."""
 
     def __init__(self, dispatcher: Dispatcher) -> None:
-        self.site = LayerSite(dispatcher.layer)
+        self.site = LayerCallSite(dispatcher.layer)
         self.handle, self.fits = handle_of(self.site), _Fits(dispatcher.layer.module)
         self.site.fits = self.fits
         self.renew(dispatcher)
@@ -111,8 +111,8 @@ class Stamp:
         self.site.runners.clear()
         self.fits.looks = {}
         dispatched = OPERATIONS.values() if dispatcher.flags.dispatches else ()
-        self.shares = {
-            op.name: int(share) for op in dispatched if (share := share_of(dispatcher, op))
+        self.planned_uses = {
+            op.name: int(uses) for op in dispatched if (uses := uses_of(dispatcher, op))
         }
         self.pinned = dispatcher.layer.pinned_away()
 

@@ -65,7 +65,7 @@ def takes_calls(dispatcher: Any) -> bool:
         return False
     if not compiling and stamp.pinned:
         warn_of_stock("torch.export")
-    return compiling and len(stamp.shares) > 0
+    return compiling and len(stamp.planned_uses) > 0
 
 
 def call(dispatcher: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -76,7 +76,7 @@ def call(dispatcher: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> A
         return function(*args, **kwargs)
     number, op = _NUMBERED[function]
     stamp = dispatcher.stamp
-    if op not in stamp.shares:
+    if op not in stamp.planned_uses:
         return function(*args, **kwargs)
     for argument in (*args, *kwargs.values()):
         if isinstance(argument, Tensor) and type(argument) not in fallback.PLAIN_TYPES:
@@ -84,4 +84,4 @@ def call(dispatcher: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> A
                 warn_of_stock(fallback.SUBCLASS)
             return function(*args, **kwargs)
     training = dispatcher.layer.module().training
-    return planned_call(stamp.handle, stamp.shares[op], number, training, *args, **kwargs)
+    return planned_call(stamp.handle, stamp.planned_uses[op], number, training, *args, **kwargs)

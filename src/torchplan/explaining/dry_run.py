@@ -14,14 +14,14 @@ from torchplan.native.layout import suggested_layout
 from torchplan.operation import Operands, Operation, Options
 from torchplan.problem import Direction, Problem
 
-Site = tuple[str, Problem]  # with the name of the layer
+CallSite = tuple[str, Problem]  # with the name of the layer
 
 
 class _Listener(TorchFunctionMode):
     def __init__(self, autocast: str | None) -> None:
         super().__init__()
         self.layers = [""]  # those that are running, innermost last
-        self.sites: dict[Site, None] = {}
+        self.sites: dict[CallSite, None] = {}
         self._autocast = autocast
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,7 +62,7 @@ def _directions(operation: Operation[Any], operands: Operands) -> list[Direction
 
 def sites_of(
     model: nn.Module, example: Callable[[nn.Module], Any], autocast: str | None = None
-) -> list[Site]:
+) -> list[CallSite]:
     """Its convolutions and recurrent calls in order, with their gradients if it is training.
 
     It is called once where it is, which may be the meta device.

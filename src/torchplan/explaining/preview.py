@@ -14,7 +14,7 @@ from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.rnn.problem import RnnProblem
 from torchplan.candidates.rnn.stock_algorithm import stock_algorithm
 from torchplan.errors import UsageError, suggest
-from torchplan.explaining.dry_run import Site
+from torchplan.explaining.dry_run import CallSite
 from torchplan.explaining.remarks import on_stock_algorithm
 from torchplan.native.cudnn import gpu, library
 from torchplan.planning.terms import Terms
@@ -63,7 +63,7 @@ class Preview(msgspec.Struct, kw_only=True):
     rows: list[Row]
 
 
-def preview(name: str, sites: list[Site], layers: Mapping[str, Layer]) -> Preview:
+def preview(name: str, sites: list[CallSite], layers: Mapping[str, Layer]) -> Preview:
     """Call it inside `gpu.pretending`. `layers` holds the pins, rules and choices in force."""
     model = gpu.current_model()
     assert model
@@ -119,7 +119,7 @@ def _entries(problem: ConvProblem, terms: Terms, planned: str | None) -> list[Me
     return entries
 
 
-def narrowed(sites: list[Site], name: str) -> list[Site]:
+def narrowed(sites: list[CallSite], name: str) -> list[CallSite]:
     """Those of one layer and its descendants, or of the layers that match a glob."""
     wanted = [
         (layer, problem)

@@ -74,15 +74,17 @@ def evict(tensor: Tensor) -> None:
 
 
 def is_sampled(weight: Tensor) -> bool:
-    """Whether it is so large that only its `witnesses` are watched."""
+    """Whether it is so large that only its `sampled_elements` are watched."""
     return bool(extension.core) and extension.core.is_sampled(weight.nbytes, weight.dim())
 
 
-def witnesses(weight: Tensor, groups: int) -> Tensor:
+def sampled_elements(weight: Tensor, groups: int) -> Tensor:
     """Offsets of elements to watch, which csrc/executor/watch.h describes."""
     flat = weight.detach().as_strided((span(weight),), (1,)).cpu()
     layout = (weight.itemsize, weight.shape, weight.stride(), groups)
-    return torch.tensor(extension.core.witnesses(flat.data_ptr(), *layout), device=weight.device)
+    return torch.tensor(
+        extension.core.sampled_elements(flat.data_ptr(), *layout), device=weight.device
+    )
 
 
 class Watch:

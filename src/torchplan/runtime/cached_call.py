@@ -12,7 +12,7 @@ from torchplan.candidate import STOCK
 from torchplan.errors import RuleError
 from torchplan.native import private
 from torchplan.native.layout import relayout
-from torchplan.operation import Bilinear, Joint, Operands, Operation, Options, Unary
+from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options, Unary
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Problem
 from torchplan.runtime import fallback
@@ -96,7 +96,7 @@ def _tracked(
     arrival: Arrival,
 ) -> CachedCall | None:
     asked, stock_gradients = problem, []
-    if isinstance(operation, Joint):
+    if isinstance(operation, ForwardBackward):
         problem = problem.towards("backward")
     else:
         problem = operation.with_indices(problem) if isinstance(operation, Unary) else problem
@@ -107,7 +107,7 @@ def _tracked(
     holds, run = step.conditions.hold_output, step.solver
     if _is_plain_stock(layer, step) and all(stock_gradients):
         return None
-    if not isinstance(operation, Joint):
+    if not isinstance(operation, ForwardBackward):
         node = UnaryForward if isinstance(operation, Unary) else BilinearForward
         run = apply = functools.partial(node.apply, Passes(layer, step))
         if problem != asked:

@@ -40,7 +40,7 @@ class Flags(msgspec.Struct, frozen=True, kw_only=True):
     scope_above: bool = False  # the model around it has scopes
     detached: bool = False  # only other code that wrapped a wrapper still calls it
     tracks: bool = False  # it opens regions with gradients on too
-    passive: bool = False  # compiling.shares would find no share in any of its calls
+    passive: bool = False  # compiling.planned_uses would find no share in any of its calls
 
 
 def flags_from_old_pickle(*fields: bool) -> Flags:

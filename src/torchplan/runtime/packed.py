@@ -2,7 +2,7 @@
 
 Identity, address and version catch most changes. Writes through `.data`, numpy or a flat buffer
 show in none of them, so the values are watched too: all of them if they are few, have no version or
-the user asks, else a witness in every filter and every input channel.
+the user asks, else a sampled element in every filter and every input channel.
 """
 
 import functools
@@ -39,7 +39,9 @@ class _Entry:
         self.values = weight = weight.detach()  # which keeps the memory if `data` is set
         in_full = check == "full" or weight.is_inference() or not memory.is_sampled(weight)
         with private.unobserved():
-            self.watch = memory.Watch(weight, None if in_full else memory.witnesses(weight, groups))
+            self.watch = memory.Watch(
+                weight, None if in_full else memory.sampled_elements(weight, groups)
+            )
         self.forms: dict[Any, Tensor] = {}
         self._parts: dict[Any, memory.Watch] | None = None if in_full else {}
 
@@ -54,7 +56,7 @@ class _Entry:
         key = (part.shape, part.stride(), part.data_ptr())
         if key not in self._parts:
             with private.unobserved():
-                self._parts[key] = memory.Watch(part, memory.witnesses(part, 1))
+                self._parts[key] = memory.Watch(part, memory.sampled_elements(part, 1))
         return [self.watch, self._parts[key]]
 
 

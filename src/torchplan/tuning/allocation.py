@@ -12,12 +12,12 @@ from collections.abc import Mapping
 
 from torchplan.candidates import OPERATIONS
 from torchplan.errors import RuleError
-from torchplan.operation import Joint
+from torchplan.operation import ForwardBackward
 from torchplan.planning.race import winner
 from torchplan.planning.terms import name_layer
 from torchplan.timing import Trial
 from torchplan.tuning.ledger import Ledger
-from torchplan.tuning.survey import Site, Usages
+from torchplan.tuning.survey import CallSite, Usages
 from torchplan.units import format_size
 
 _SAMPLED_CHECK = 8 << 20  # the most that judging a result by samples takes
@@ -25,7 +25,7 @@ _CHECK_PER_BYTE = 4  # of the operands: float64 copies, and the differences
 # On top of a peak, for the code that oneDNN generates, the BLAS's buffers and our own objects.
 _RESERVE_SHARE, _MOST_RESERVE = 12, 32 << 20
 
-Picks = Mapping[Site, Trial]
+Picks = Mapping[CallSite, Trial]
 
 
 class Allocation:
@@ -49,12 +49,12 @@ class Allocation:
                 f"({format_size(needed)})."
             )
 
-    def _checking(self, site: Site) -> int:
+    def _checking(self, site: CallSite) -> int:
         in_full = _CHECK_PER_BYTE * self._usages[site].operands
-        is_joint = isinstance(OPERATIONS[site[1].op], Joint)
-        return in_full if is_joint else min(in_full, _SAMPLED_CHECK)
+        is_forward_backward = isinstance(OPERATIONS[site[1].op], ForwardBackward)
+        return in_full if is_forward_backward else min(in_full, _SAMPLED_CHECK)
 
-    def _moment(self, site: Site, trial: Trial, tuning: bool = True) -> int:
+    def _moment(self, site: CallSite, trial: Trial, tuning: bool = True) -> int:
         checking = self._checking(site) if tuning and not trial.is_stock else 0
         return self._usages[site].alive + (trial.workspace or 0) - trial.scratch + checking
 
@@ -70,7 +70,7 @@ class Allocation:
         return self.resident + self._spare * tuning + sum(self._parts(picks, tuning))
 
     @functools.cached_property
-    def rooms(self) -> dict[Site, int]:
+    def rooms(self) -> dict[CallSite, int]:
         """For a race's entrants, while the other layers are as lean as they can be."""
         free = self.spendable - self.resident - self._spare - sum(self._parts(self.leanest)[:2])
         return {site: free - it.alive - self._checking(site) for site, it in self._usages.items()}
@@ -80,7 +80,7 @@ class Allocation:
         kept = sum(self._parts(picks)[:2])
         return kept + self.peak(stock) <= self.spendable
 
-    def choose(self, races: Mapping[Site, list[Trial]]) -> dict[Site, Trial]:
+    def choose(self, races: Mapping[CallSite, list[Trial]]) -> dict[CallSite, Trial]:
         """Each race's winner if all fit. Otherwise the best seconds for a byte come first."""
         picks = dict(self.leanest)
         winners = {site: best for site, trials in races.items() if (best := winner(trials))}
@@ -94,7 +94,7 @@ class Allocation:
             picks[site] = next((it for it in trials if it.name == picks[site].name), picks[site])
         parts, free = self._parts(picks), self.spendable - self.resident - self._spare
 
-        def upgrade(site: Site, trial: Trial) -> tuple[float, tuple[int, int, int]]:
+        def upgrade(site: CallSite, trial: Trial) -> tuple[float, tuple[int, int, int]]:
             """Minus the seconds gained for each byte, and the parts of the peak after it."""
             now = picks[site]
             after = (

@@ -9,7 +9,7 @@ from torch import Tensor
 from torchplan.attaching.attach import suspended
 from torchplan.candidate import STOCK
 from torchplan.candidates import OPERATIONS, stock_for
-from torchplan.operation import Joint, Operands
+from torchplan.operation import ForwardBackward, Operands
 from torchplan.planning.solver import Solver, make_solver, pack_anew, prepare
 from torchplan.problem import GRADIENTS, Direction, Problem
 from torchplan.runtime.layer import Layer
@@ -83,7 +83,7 @@ class _Steady(Observer):
                 solver = _spliced(solver, stocks)
         if problem.direction in GRADIENTS and (scale := self._scale) != 1:
             return lambda grad, *others: solver(grad * scale, *others) / scale
-        if isinstance(operation, Joint) and _drops_out(problem):
+        if isinstance(operation, ForwardBackward) and _drops_out(problem):
             return lambda *operands: solver(*operation.rehearsal(problem, operands))
         return solver
 

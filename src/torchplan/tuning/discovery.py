@@ -21,7 +21,7 @@ from torchplan.tuning.allocation import Allocation
 from torchplan.tuning.answers import Answers, drop_what_varies, gap_between
 from torchplan.tuning.ledger import Ledger, bytes_held
 from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import Site, Survey, Usage, Usages
+from torchplan.tuning.survey import CallSite, Survey, Usage, Usages
 
 Outputs = list[Answers]  # for each example
 
@@ -55,7 +55,7 @@ class Discovery:
         self.allocation: Allocation | None = None
         self.expected: Outputs | None = None  # stock's outputs, unless it breaks a limit
         self._survey: Survey | None = None
-        self._first_ran: dict[Site, Trial] = {}
+        self._first_ran: dict[CallSite, Trial] = {}
         self.may_capture = max_memory is None and deadline == math.inf
 
         if self.may_capture:
@@ -82,7 +82,7 @@ class Discovery:
                 total[site] = Usage(*sums, max(so_far.alive, one.alive), one.operands)
         return total
 
-    def advice(self, site: Site) -> Choice:
+    def advice(self, site: CallSite) -> Choice:
         return self._survey.advice(site) if self._survey else Choice()
 
     def capturing(self) -> list[str]:
@@ -98,18 +98,18 @@ class Discovery:
             or layer.may_train_fused(problem)
         ]
 
-    def add(self, site: Site) -> Usage:
+    def add(self, site: CallSite) -> Usage:
         """A call that only a graph makes."""
         usage = Usage(calls=1)
         for usages in self.by_example:
             usages[site] = usage
         return usage
 
-    def unraced(self, site: Site) -> Choice:
+    def unraced(self, site: CallSite) -> Choice:
         """Stock, unless a limit kept the plain pass from it."""
         return Choice(self._first_ran[site].name) if site in self._first_ran else Choice()
 
-    def stock_trials(self) -> dict[Site, Trial]:
+    def stock_trials(self) -> dict[CallSite, Trial]:
         return {site: Terms().screen(stock_for(site[1]), site[1]) for site in self.usages}
 
     def allowance(self) -> float:

@@ -15,7 +15,7 @@ from torchplan.runtime.observer import Arrival, Observer
 from torchplan.timing import Trial
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import Site
+from torchplan.tuning.survey import CallSite
 
 Progress = Callable[[int, int, str], None]  # steps done, steps in all, what comes next
 
@@ -28,10 +28,10 @@ class Racer(Observer):
     def __init__(self, rehearsal: Rehearsal, discovery: Discovery, progress: Progress) -> None:
         self._rehearsal, self._discovery, self._progress = rehearsal, discovery, progress
         self._usages = discovery.usages
-        self._skipped: set[Site] = set()
+        self._skipped: set[CallSite] = set()
         self._deadline = self._ceiling = math.inf
         self.timings = Timings()
-        self.raced: set[Site] = set()
+        self.raced: set[CallSite] = set()
         self.inaccurate = False  # the whole model's answers were, with the first winners
 
     def race_all(self, deadline: float) -> None:
@@ -45,7 +45,7 @@ class Racer(Observer):
             if self._rehearsal.backward and self._usages.keys() - self.raced:
                 self._pass(in_graphs=False)  # for what a graph took in, and a checkpoint will not
             return
-        alike: defaultdict[Problem, list[Site]] = defaultdict(list)
+        alike: defaultdict[Problem, list[CallSite]] = defaultdict(list)
         for site in self._usages:
             alike[site[1]].append(site)
         waiting = sorted(alike.values(), key=lambda it: sum(self._usages[s].seconds for s in it))
@@ -59,7 +59,7 @@ class Racer(Observer):
             self._pass()
             correction = max(time.perf_counter() - started - overhead, 0.1 * guess) / guess
 
-    def race_again(self, sites: Collection[Site], ceiling: float) -> None:
+    def race_again(self, sites: Collection[CallSite], ceiling: float) -> None:
         """For candidates that err by at most `ceiling`."""
         self._skipped = self._usages.keys() - self.raced
         self._ceiling = ceiling
@@ -72,7 +72,7 @@ class Racer(Observer):
             if self._discovery.allocation or site[1] not in site[0].plan.choices:
                 settle_on(site, self._discovery.unraced(site))
 
-    def _guess(self, alike: list[Site]) -> float:
+    def _guess(self, alike: list[CallSite]) -> float:
         usage = self._usages[alike[0]]
         race, check = (n * usage.seconds / usage.calls + fixed for n, fixed in (_RACE, _CHECK))
         return race + check * (len(alike) - 1)
@@ -122,17 +122,17 @@ class Racer(Observer):
             layer.plan.choices.setdefault(problem, Choice())  # for when a hook keeps it apart
 
 
-def trials_of(site: Site) -> list[Trial]:
+def trials_of(site: CallSite) -> list[Trial]:
     layer, problem = site
     return layer.races[problem].trials if problem in layer.races else []
 
 
-def chosen_trial(site: Site) -> Trial | None:
+def chosen_trial(site: CallSite) -> Trial | None:
     name = site[0].plan.choices.get(site[1], Choice()).candidate
     return next((trial for trial in trials_of(site) if trial.name == name), None)
 
 
-def settle_on(site: Site, choice: Choice) -> None:
+def settle_on(site: CallSite, choice: Choice) -> None:
     layer, problem = site
     layer.plan.choices[problem] = choice
     if problem in layer.races:

@@ -34,7 +34,7 @@ from torchplan.trees import tensors_in
 from torchplan.tuning.counting import Counting
 from torchplan.tuning.ledger import Ledger
 
-Site = tuple[Layer, Problem]
+CallSite = tuple[Layer, Problem]
 
 
 class Usage(msgspec.Struct):
@@ -46,7 +46,7 @@ class Usage(msgspec.Struct):
     operands: int = 0  # and the result
 
 
-Usages = dict[Site, Usage]
+Usages = dict[CallSite, Usage]
 
 
 class Survey(Observer):
@@ -58,13 +58,13 @@ class Survey(Observer):
         self.holding, self._ledger, self._until = holding, ledger, until
         self._counting = Counting()
         self._saw_images = False  # until then, nothing is held and no result is followed
-        self._useful: set[Site] = set()
-        self._exposed: set[Site] = set()
+        self._useful: set[CallSite] = set()
+        self._exposed: set[CallSite] = set()
         self.usages: Usages = {}  # since the caller last emptied it
-        self.ran: dict[Site, Trial] = {}
+        self.ran: dict[CallSite, Trial] = {}
         self.stock_may_run = True  # within the limits on memory and time
 
-    def advice(self, site: Site) -> Choice:
+    def advice(self, site: CallSite) -> Choice:
         return Choice(hold=self.holding and site in self._useful and site not in self._exposed)
 
     def choose(

@@ -21,7 +21,7 @@ from torchplan.tuning.racer import Progress, Racer, chosen_trial, settle_on
 from torchplan.tuning.rehearsal import Rehearsal
 from torchplan.tuning.repair import mend_expected
 from torchplan.tuning.sharing import sharing
-from torchplan.tuning.survey import Site
+from torchplan.tuning.survey import CallSite
 
 _CLOSING_PASSES = 2  # kept back from a budget, which itself allows for one more
 _UNLIKE_STOCK = (
@@ -119,7 +119,7 @@ def _planning_memory(rehearsal: Rehearsal, max_memory: int | None) -> Iterator[N
             layer.rooms = None
 
 
-def _picks(discovery: Discovery) -> dict[Site, Trial]:
+def _picks(discovery: Discovery) -> dict[CallSite, Trial]:
     assert discovery.allocation
     return {site: chosen_trial(site) or it for site, it in discovery.allocation.leanest.items()}
 
@@ -135,7 +135,7 @@ def _hear_verdict(
     if allocation and not allocation.fits_beside(_picks(discovery), discovery.stock_trials()):
         return [], gap
     narrowing.note_winners()
-    comparisons, losers, winners = [], set[Site](), set[Site]()
+    comparisons, losers, winners = [], set[CallSite](), set[CallSite]()
     pairs = [*zip(rehearsal.examples, discovery.by_example, strict=True)]
     timed = verdict.for_each_example(
         discovery, lambda at: verdict.compare(rehearsal, *pairs[at], racer.timings, deadline)

@@ -22,7 +22,7 @@ from torchplan.tuning.discovery import Discovery, Outputs
 from torchplan.tuning.examples import Example
 from torchplan.tuning.racer import Racer, chosen_trial, settle_on, trials_of
 from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import Site, Usages
+from torchplan.tuning.survey import CallSite, Usages
 
 # Each attempt looks at a first part of the model, and replaces a share of the least accurate
 # choices there. The first layers go first, since all that follows magnifies their errors.
@@ -61,13 +61,13 @@ def _has_graphs(rehearsal: Rehearsal) -> bool:
     return any(graphs.all_captures() for graphs in graphs_in(rehearsal.model).values())
 
 
-def is_forced(site: Site) -> bool:
+def is_forced(site: CallSite) -> bool:
     """Whether a pin, a rule or stock's own failing keeps a problem from stock."""
     chosen = chosen_trial(site)
     return chosen is not None and not chosen.is_stock and trials_of(site)[0].status != "ok"
 
 
-def revert(sites: Iterable[Site], discovery: Discovery, stock_fits: bool) -> None:
+def revert(sites: Iterable[CallSite], discovery: Discovery, stock_fits: bool) -> None:
     for site in sites:
         if discovery.allocation and not stock_fits:
             fallback = discovery.allocation.leanest.get(site)

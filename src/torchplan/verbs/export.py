@@ -45,12 +45,12 @@ def export(
         snapshot.rewind()
         exporter = Exporter(model, arguments, wanted, snapshot.rewind)
         with _replacing(target) as draft, private_sizes.for_any_size():
-            program, fates = exporter.trace()
-            takes = exporter.build(program, fates, not isinstance(dynamic, bool), draft)
+            program, results = exporter.trace()
+            takes = exporter.build(program, results, not isinstance(dynamic, bool), draft)
             difference = exporter.try_out(draft)
 
-    carried = tuple(fate for fate in fates if not fate.reason)
-    package = Package(target, carried, tuple(it for it in fates if it.reason), difference, takes)
+    carried = tuple(result for result in results if not result.reason)
+    package = Package(target, carried, tuple(it for it in results if it.reason), difference, takes)
     if package.dropped or (difference or 0) > exporter.allowance():
         warnings.warn(str(package), FallbackWarning, stacklevel=2)
     return package

@@ -14,9 +14,9 @@ from torch.overrides import BaseTorchFunctionMode
 
 from torchplan import accuracy
 from torchplan.attaching.attach import dispatcher_of, suspended
-from torchplan.compiling import admission, axes, capturing, packaging, schemas
+from torchplan.compiling import axes, capturing, input_check, packaging, schemas
 from torchplan.compiling.axes import Arguments, Axis
-from torchplan.compiling.carrying import Carrier, Fate, StockOperators
+from torchplan.compiling.call_export import CallExporter, ExportResult, StockOperators
 from torchplan.compiling.replaying import Replayer
 from torchplan.errors import Error, ExampleError, summarize
 from torchplan.native import private, private_compiler
@@ -82,7 +82,7 @@ class Exporter:
         self._written = [private.version(it) > 1 for it in tensors_in(copies)]
         self._repeats = accuracy.joint_error(again, self._expected) == 0
         self._ones = set(varying)  # the axes that may have the size 1
-        self._terms = axes.terms_of([*tensors_in(axes.resized(example, self._widened))])
+        self._inputs = axes.inputs_of([*tensors_in(axes.resized(example, self._widened))])
 
     def allowance(self) -> float:
         """For a difference from the model. Narrow kernels round otherwise in another program."""
@@ -90,7 +90,7 @@ class Exporter:
         bound = (dispatcher := dispatcher_of(self._model)) and dispatcher.layer.settings.bound
         return max(usual, default=0) + (2 * bound.max_error if bound else 0)
 
-    def trace(self) -> tuple[Any, list[Fate]]:
+    def trace(self) -> tuple[Any, list[ExportResult]]:
         arguments = axes.resized(self._example, self._widened)
         given = {id(it): at for at, it in enumerate(tensors_in(arguments))}
 
@@ -99,14 +99,14 @@ class Exporter:
                 return [*range(tensor.dim())] if self._varying else []
             return [axis for own, axis in self._varying if own == at]
 
-        carrier, replayer = Carrier(bool(self._varying)), Replayer(varying, self._stateful)
+        exporter, replayer = CallExporter(bool(self._varying)), Replayer(varying, self._stateful)
         self._rewind()
         complaint = "The model rejects the example" + " with 2 for its dynamic sizes of 1." * bool(
             self._widened
         )
         # Under the mode, planned layers fall back to stock.
         with (
-            capturing.captured_by(carrier.settle, replayer),
+            capturing.captured_by(exporter.choose, replayer),
             BaseTorchFunctionMode(),
             as_example(complaint.rstrip(".") + "."),
         ):
@@ -114,15 +114,15 @@ class Exporter:
         self._rewind()
         replayer.finish(bool(self._widened))
         for layer, step in (it for bundler in replayer.bundlers for it in bundler.steps()):
-            carrier.note(layer, step)
-        with capturing.captured_by(carrier.trace, replayer):
-            return self._export(), carrier.fates
+            exporter.note(layer, step)
+        with capturing.captured_by(exporter.trace, replayer):
+            return self._export(), exporter.results
 
     def _export(self) -> Any:
         def admit(_: nn.Module, *arguments: Any) -> Any:
             """It gives copies, so an input that the model writes to has to go past them."""
             tensors = [*tensors_in(arguments)]
-            copies = tensors and schemas.admit_all(tensors, self._terms.text())
+            copies = tensors and schemas.admit_all(tensors, self._inputs.text())
             return axes.mapped(lambda at, it: it if self._written[at] else copies[at], arguments)
 
         arguments = axes.resized(self._example, self._widened)
@@ -157,15 +157,15 @@ class Exporter:
                 f"The model's code, or the compiler's for it, fixes the size of axis {axis} of "
                 f"input {at}, so a package cannot let it vary. Leave it out of `dynamic`."
             )
-        terms = assumed.applied_to(self._terms, self._ones)
-        if not admission.takes(terms.text(), tensors_in(self._example)):
+        expected = assumed.applied_to(self._inputs, self._ones)
+        if not input_check.takes(expected.text(), tensors_in(self._example)):
             raise ExampleError(
                 "The model treats a size of 1 otherwise than larger ones, so no package takes "
                 "both. Give an example with 2 or more along each dynamic axis."
             )
-        admits[0].update_arg(1, terms.text())
+        admits[0].update_arg(1, expected.text())
         program.graph_module.recompile()
-        return terms.described
+        return expected.described
 
     def _right_at_one(self, package: Path, groups: list[set[Axis]]) -> set[Axis]:
         """Operators are traced for sizes of 2 or more. A few differ at 1, as `squeeze` does."""
@@ -196,13 +196,13 @@ class Exporter:
             return 0 if [it.shape for it in actual] == [it.shape for it in expected] else math.inf
         return accuracy.joint_error(actual, expected)
 
-    def build(self, program: Any, fates: list[Fate], insists: bool, path: Path) -> str:
+    def build(self, program: Any, results: list[ExportResult], insists: bool, path: Path) -> str:
         """It builds again if the package turns out to take fewer sizes than was thought."""
         admits = program.graph.find_nodes(op="call_function", target=schemas.admit_all)
         for admit in admits:
-            self._terms = axes.without_needless_copies(admit, self._terms)
+            self._inputs = axes.without_needless_copies(admit, self._inputs)
         program.graph_module.recompile()
-        takes, metadata = self._restrict(program, insists), self._metadata(program, fates)
+        takes, metadata = self._restrict(program, insists), self._metadata(program, results)
         for attempt in range(_MOST_BUILDS):
             built_with = [it.args[1] for it in admits]
             packaging.build(program, path, metadata)
@@ -213,10 +213,10 @@ class Exporter:
                 return takes
         raise Error("The compiler keeps assuming more about the sizes. Make fewer axes dynamic.")
 
-    def _metadata(self, program: Any, fates: list[Fate]) -> dict[str, str]:
-        choices = [it._asdict() for it in fates]
+    def _metadata(self, program: Any, results: list[ExportResult]) -> dict[str, str]:
+        choices = [it._asdict() for it in results]
         inputs = [
-            {"sizes": it.shape, "dtype": admission.kind_of(it)[0], "device": it.device.type}
+            {"sizes": it.shape, "dtype": input_check.kind_of(it)[0], "device": it.device.type}
             for it in tensors_in(self._example)
         ]
         try:  # where a package would crash on zeros, this raises

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchplan.compiling import seal
+from torchplan.compiling import trailer
 from torchplan.errors import Error, PlanError, UsageError, summarize
 from torchplan.native import private_compiler
 
@@ -32,7 +32,7 @@ def load_package(
     file = Path(path).expanduser()
     if not file.is_file():
         raise PlanError(f"Cannot load the package {str(file)!r}: there is no such file.")
-    seal.check(file, sealed=True)
+    trailer.check(file, required=True)
     if not (open_package := private_compiler.quick_package_loader()):
         raise Error("This torch has no AOTInductor that torchplan knows. Use torch 2.11 to 2.14.")
     try:

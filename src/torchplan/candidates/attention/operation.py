@@ -17,7 +17,7 @@ from torchplan.candidates.attention.problem import AttentionProblem
 from torchplan.candidates.calls import same_floats
 from torchplan.native import private
 from torchplan.native.layout import relayout
-from torchplan.operation import Dispatch, Joint, Judge, Operands, Options
+from torchplan.operation import Dispatch, ForwardBackward, Judge, Operands, Options
 from torchplan.problem import Layout
 
 _EDGES = ((1, 37), (5, 5), (35, 150))  # queries and keys, for checking a range
@@ -25,7 +25,7 @@ _MANY_SCORES = 1 << 22
 _BACKENDS = dict(enumerate(("aten.math", "aten.flash", "aten.efficient", "cudnn")))
 
 
-class Attention(Joint[AttentionProblem]):
+class Attention(ForwardBackward[AttentionProblem]):
     """Options are is_causal, enable_gqa, whether it drops out, and then the user's flags."""
 
     name = "scaled_dot_product_attention"

@@ -11,12 +11,12 @@ from torchplan.candidates.batch_norm.backends import call
 from torchplan.candidates.batch_norm.problem import BatchNormProblem
 from torchplan.candidates.calls import same_floats
 from torchplan.native.layout import layouts_differ, suggested_layout
-from torchplan.operation import Dispatch, Joint, Operands, Options
+from torchplan.operation import Dispatch, ForwardBackward, Operands, Options
 
 _RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 
 
-class BatchNorm(Joint[BatchNormProblem]):
+class BatchNorm(ForwardBackward[BatchNormProblem]):
     """The one option is `training`."""
 
     name = kind = "batch_norm"

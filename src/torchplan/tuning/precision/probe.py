@@ -19,7 +19,7 @@ from torchplan.runtime.observer import Observer, Step
 from torchplan.runtime.packed import PackedWeights
 from torchplan.tuning.examples import Example
 from torchplan.tuning.precision.savings import unit_of
-from torchplan.tuning.survey import Site
+from torchplan.tuning.survey import CallSite
 
 _HEADROOM = 0.7  # of the tolerance, which a layer's check will meet on other inputs
 
@@ -33,20 +33,20 @@ class Probe(Observer):
 
     cuts_programs = True
 
-    def __init__(self, names: Mapping[Site, Collection[str]]) -> None:
+    def __init__(self, names: Mapping[CallSite, Collection[str]]) -> None:
         self._names = names
-        self._packed: defaultdict[tuple[Site, str], PackedWeights] = defaultdict(PackedWeights)
-        self.narrow: Mapping[Site, str] = {}
+        self._packed: defaultdict[tuple[CallSite, str], PackedWeights] = defaultdict(PackedWeights)
+        self.narrow: Mapping[CallSite, str] = {}
         # These try all their candidates in each call, and go on in full precision.
-        self.surveys: Collection[Site] = ()
-        self.local: defaultdict[Site, defaultdict[str, float]] = defaultdict(
+        self.surveys: Collection[CallSite] = ()
+        self.local: defaultdict[CallSite, defaultdict[str, float]] = defaultdict(
             lambda: defaultdict(float)
         )  # squared errors in the layer's own result, or inf if they are over its tolerance
-        self.reached: dict[Example, dict[Site, None]] = {}  # in the order of their last calls
+        self.reached: dict[Example, dict[CallSite, None]] = {}  # in the order of their last calls
         self.last_result: Tensor | None = None  # the first that the run's last unit gave
         self.stops_at_last = False
-        self._last: Site | None = None
-        self._called: dict[Site, None] = {}
+        self._last: CallSite | None = None
+        self._called: dict[CallSite, None] = {}
 
     def begin(self, example: Example) -> None:
         """Before each run. An example's first finds out what it reaches."""
@@ -80,7 +80,7 @@ class Probe(Observer):
 
         return solve
 
-    def _solver(self, unit: Site, name: str, step: Step, operands: Operands) -> Solver:
+    def _solver(self, unit: CallSite, name: str, step: Step, operands: Operands) -> Solver:
         problem, conditions, settings = step.problem, step.conditions, unit[0].settings
         (candidate,) = candidates_for(problem, name)
         keeps = not problem.packs_in_each_call and settings.max_memory is None

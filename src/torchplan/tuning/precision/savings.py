@@ -14,12 +14,12 @@ from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
 from torchplan.timing import Trial
 from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import Site, Usages
+from torchplan.tuning.survey import CallSite, Usages
 
 _LEAST_SAVING = 0.05  # of a layer's time
 
 
-def unit_of(layer: Layer, problem: Problem) -> Site:
+def unit_of(layer: Layer, problem: Problem) -> CallSite:
     """A layer's calls of one kind share a precision at all sizes, and so one packed weight."""
     return layer, msgspec.structs.replace(problem.sizeless(), changing_weights=False)
 
@@ -33,11 +33,11 @@ def _hopefuls(layer: Layer, problem: Problem) -> set[str]:
 class Savings(Observer):
     def __init__(self, usages: Usages, timings: Timings, deadline: float) -> None:
         self._usages, self._timings, self._deadline = usages, timings, deadline
-        self.entrants: defaultdict[Site, set[str]] = defaultdict(set)  # by unit
+        self.entrants: defaultdict[CallSite, set[str]] = defaultdict(set)  # by unit
         for site in usages:
             if names := _hopefuls(*site):
                 self.entrants[unit_of(*site)] |= names
-        self.trials: dict[Site, list[Trial]] = {}
+        self.trials: dict[CallSite, list[Trial]] = {}
 
     def choose(self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands) -> None:
         site, names = (layer, problem), self.entrants.get(unit_of(layer, problem))
@@ -48,11 +48,11 @@ class Savings(Observer):
             bench = Bench(problem, conditions, operands, terms)
             self.trials[site] = race.race(bench, self._timings, self._deadline)
 
-    def measure(self, rehearsal: Rehearsal) -> dict[Site, dict[str, float]]:
+    def measure(self, rehearsal: Rehearsal) -> dict[CallSite, dict[str, float]]:
         """For each unit, the seconds that each candidate saves over all examples."""
         rehearsal.install(self, capturing=rehearsal.capturing([it for it, _ in self.entrants]))
         rehearsal.run_all()
-        spent: defaultdict[Site, list[dict[str, float]]] = defaultdict(list)
+        spent: defaultdict[CallSite, list[dict[str, float]]] = defaultdict(list)
         for site, trials in self.trials.items():
             calls = self._usages[site].calls
             timed = (it for it in trials if it.status == "ok" and it.seconds)
@@ -62,7 +62,7 @@ class Savings(Observer):
         savings = {unit: self._savings(unit, sizes) for unit, sizes in spent.items()}
         return {unit: each for unit, each in savings.items() if each}
 
-    def _savings(self, unit: Site, sizes: list[dict[str, float]]) -> dict[str, float]:
+    def _savings(self, unit: CallSite, sizes: list[dict[str, float]]) -> dict[str, float]:
         full = sum(it[""] for it in sizes)
         able = (name for name in sorted(self.entrants[unit]) if all(name in it for it in sizes))
         saved = {name: full - sum(it[name] for it in sizes) for name in able}

@@ -23,7 +23,7 @@ from torchplan.tuning.precision.probe import Probe
 from torchplan.tuning.precision.savings import Savings, unit_of
 from torchplan.tuning.racer import Progress, settle_on
 from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import Site
+from torchplan.tuning.survey import CallSite
 
 # The share of max_error that the examples may use, since other inputs err more. With few of them,
 # the worst is further from the worst there is.
@@ -197,7 +197,7 @@ class Search:
         self._time_for(0)
         raise NoGain("no plan that is faster stays within it")
 
-    def _settle(self, chosen: dict[Site, Option]) -> None:
+    def _settle(self, chosen: dict[CallSite, Option]) -> None:
         shares: defaultdict[object, float] = defaultdict(float)
         for (layer, _), option in chosen.items():
             shares[layer] += option.variance

@@ -17,7 +17,7 @@ from torchplan.planning.frontier import Option
 from torchplan.tuning.examples import Example
 from torchplan.tuning.precision.probe import Enough, Probe, squared_error
 from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import Site
+from torchplan.tuning.survey import CallSite
 
 _SURVEYED, _MOST_REPEATS = 2, 4  # examples
 _TELLING = 1e-6  # a squared error that is far above float32's, and still acts in proportion
@@ -36,9 +36,9 @@ def options_for(
     rehearsal: Rehearsal,
     probe: Probe,
     examples: list[Example],
-    savings: dict[Site, dict[str, float]],
+    savings: dict[CallSite, dict[str, float]],
     seconds: float,
-) -> dict[Site, list[Option]]:
+) -> dict[CallSite, list[Option]]:
     """Where `seconds` do not allow a run for each layer, neighbours share one."""
     discrete = []
     for example in examples:
@@ -75,8 +75,8 @@ def options_for(
 
 
 def _groups(
-    probe: Probe, examples: list[Example], units: list[Site], size: int
-) -> Iterator[list[Site]]:
+    probe: Probe, examples: list[Example], units: list[CallSite], size: int
+) -> Iterator[list[CallSite]]:
     """Of neighbours that the same examples reach."""
     for _, run in itertools.groupby(
         units, lambda unit: [unit in probe.reached[it] for it in examples]

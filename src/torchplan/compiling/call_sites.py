@@ -1,4 +1,4 @@
-"""Site: where an operator's call gets its candidate and keeps its packed weights."""
+"""CallSite: where an operator's call gets its candidate and keeps its packed weights."""
 
 import itertools
 import operator
@@ -39,7 +39,7 @@ class Solution(NamedTuple):
     solver: Solver
 
 
-class Site:
+class CallSite:
     """The base serves calls that name their candidate."""
 
     def __init__(self) -> None:
@@ -149,7 +149,7 @@ class Site:
         return packed
 
 
-class LayerSite(Site):
+class LayerCallSite(CallSite):
     """Serves one layer of a live model, as its eager calls are served."""
 
     def __init__(self, layer: Layer) -> None:
@@ -190,13 +190,13 @@ def _is_current(candidate: Candidate[Any]) -> bool:
     return candidate in OPERATIONS[candidate.ops[0]].candidates
 
 
-_BY_NAME = Site()
+_BY_NAME = CallSite()
 _packed = WeakIdKeyDictionary()
-_sites: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
+_sites: weakref.WeakValueDictionary[int, CallSite] = weakref.WeakValueDictionary()
 _numbers = itertools.count(1)
 
 
-def handle_of(site: Site) -> Tensor:
+def handle_of(site: CallSite) -> Tensor:
     """A tensor that names a site and keeps it alive.
 
     To a graph it is an input like any other, so layers with like plans share compiled code.

@@ -1,4 +1,4 @@
-"""The seal at the end of a package: a checksum, and what its code needs of a processor.
+"""The trailer at the end of a package: a checksum, and what its code needs of a processor.
 
 It is the zip file's comment, so torch's loader passes over it. cpp/src/package.cpp reads it too.
 """
@@ -31,7 +31,7 @@ def _checksum(file: IO[bytes], size: int) -> int:
 def add(path: Path, needs: Iterable[str]) -> None:
     """`path` is a zip file with no comment."""
 
-    def seal(checksum: int) -> bytes:
+    def trailer(checksum: int) -> bytes:
         facts = json.dumps(
             {"format": _FORMAT, "machine": platform.machine(), "needs": sorted(needs)}
         )
@@ -39,18 +39,18 @@ def add(path: Path, needs: Iterable[str]) -> None:
 
     with path.open("r+b") as file:
         size = file.seek(-2, os.SEEK_END) + 2
-        file.write(len(seal(0)).to_bytes(2, "little"))  # the comment's length
-        file.write(seal(_checksum(file, size)))
+        file.write(len(trailer(0)).to_bytes(2, "little"))  # the comment's length
+        file.write(trailer(_checksum(file, size)))
 
 
-def check(package: Any, sealed: bool = False) -> None:
-    """Takes a path or an open file. Unless it must be `sealed`, one with none is left to torch."""
+def check(package: Any, required: bool = False) -> None:
+    """Takes a path or an open file. Unless a trailer is `required`, one without is left to torch."""
     if isinstance(package, str | os.PathLike) and Path(package).is_file():
         with Path(package).open("rb") as file:
-            fault, name = _fault_in(file, sealed), f" {os.fspath(package)!r}"
+            fault, name = _fault_in(file, required), f" {os.fspath(package)!r}"
     elif hasattr(package, "seekable") and package.seekable():
         position = package.tell()
-        fault, name = _fault_in(package, sealed), ""
+        fault, name = _fault_in(package, required), ""
         package.seek(position)
     else:
         return
@@ -58,17 +58,21 @@ def check(package: Any, sealed: bool = False) -> None:
         raise PlanError(f"Cannot load the package{name}: {fault}.")
 
 
-def _fault_in(file: IO[bytes], sealed: bool) -> str:
+def _fault_in(file: IO[bytes], required: bool) -> str:
     start = file.seek(max(file.seek(0, os.SEEK_END) - _LONGEST, 0))
     before, mark, text = file.read().rpartition(_MARK)
     if not mark:
-        return "it is cut short, or torchplan.export did not write it" * sealed
+        return "it is cut short, or torchplan.export did not write it" * required
     damaged = "it is damaged. Copy or export it again"
     try:
-        seal = json.loads(text)
-        if seal.get("format", 1) > _FORMAT:
+        trailer = json.loads(text)
+        if trailer.get("format", 1) > _FORMAT:
             return "it is from a later torchplan. Upgrade, or export it again"
-        checksum, machine, needs = seal["crc32"], str(seal["machine"]), set(map(str, seal["needs"]))
+        checksum, machine, needs = (
+            trailer["crc32"],
+            str(trailer["machine"]),
+            set(map(str, trailer["needs"])),
+        )
     except (ValueError, KeyError, TypeError, AttributeError):
         return damaged
     if checksum != _checksum(file, start + len(before)):

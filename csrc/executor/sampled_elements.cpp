@@ -114,7 +114,7 @@ class Picker {
 
 bool is_sampled(Index bytes, Index axes) { return bytes > kFewBytes && axes >= 2; }
 
-std::vector<Index> witnesses(const WeightView& weight) {
+std::vector<Index> sampled_elements(const WeightView& weight) {
   if (weight.width == 2) return Picker<std::uint16_t>(weight).pick();
   if (weight.width == 8) return Picker<std::uint64_t>(weight).pick();
   return Picker<std::uint32_t>(weight).pick();

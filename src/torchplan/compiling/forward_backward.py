@@ -14,8 +14,8 @@ from torch import Tensor
 
 from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, parse
+from torchplan.compiling.call_sites import CallSite, site_of
 from torchplan.compiling.directions import as_list
-from torchplan.compiling.sites import Site, site_of
 from torchplan.native import private_compiler
 from torchplan.native.layout import relayout
 from torchplan.operation import Operands
@@ -54,7 +54,7 @@ def _running(call: Call, seed: Tensor | None, device: torch.device) -> Iterator[
         yield
 
 
-def _build(site: Site, call: Call, operands: Operands) -> Any:
+def _build(site: CallSite, call: Call, operands: Operands) -> Any:
     options, problem = call.decoded_options(), site.problem(call, operands)
     if problem is None:
         return lambda *operands: call.operation.stock(operands, options), None
@@ -63,7 +63,7 @@ def _build(site: Site, call: Call, operands: Operands) -> Any:
     return solution.solver, solution.candidate
 
 
-def _build_strides(site: Site, call: Call, tensors: list[Tensor], text: str) -> Any:
+def _build_strides(site: CallSite, call: Call, tensors: list[Tensor], text: str) -> Any:
     """What gives results the strides that the graph was promised."""
     with private_compiler.faking(tensors) as fakes:
         strides = [each.stride() for each in fake_joint(fakes, None, None, text)]

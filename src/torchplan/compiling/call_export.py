@@ -1,4 +1,4 @@
-"""Carrier: settles each planned call on a real run, and then puts it in the exported graph.
+"""CallExporter: settles each planned call on a real run, and then puts it in the exported graph.
 
 A package runs where there is no Python. So a candidate goes in by name if cpp/src/candidates.cpp
 has it, or as the ATen operators that it is written with. Otherwise stock PyTorch takes its place.
@@ -18,11 +18,11 @@ from torchplan.candidates import OPERATION_OF, is_registered, stock_for, through
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.compiling import emitting
 from torchplan.compiling.call import Call, encoded_options
-from torchplan.compiling.shares import Share, share_of
-from torchplan.compiling.sites import LayerSite
+from torchplan.compiling.call_sites import LayerCallSite
+from torchplan.compiling.planned_uses import PlannedUses, uses_of
 from torchplan.errors import RuleError
 from torchplan.native import private, private_compiler
-from torchplan.operation import Bilinear, Joint, Operands, Operation, Options
+from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options
 from torchplan.planning.terms import name_layer
 from torchplan.problem import Problem
 from torchplan.runtime.dispatcher import Dispatcher
@@ -44,7 +44,7 @@ _IN_CPP = {
 _KEPT_BY_INDUCTOR = ("conv", "linear", "attention")  # it writes kernels of its own for the others
 
 
-class Fate(NamedTuple):
+class ExportResult(NamedTuple):
     """What became of one of the plan's choices."""
 
     layer: str
@@ -56,13 +56,13 @@ class Fate(NamedTuple):
         return f"{self.candidate} for {self.problem} in {name_layer(self.layer)}: {self.reason}"
 
 
-class Carrier:
+class CallExporter:
     def __init__(self, dynamic: bool) -> None:
         self._dynamic = dynamic
-        self.fates: list[Fate] = []
+        self.results: list[ExportResult] = []
         self._cached_calls: dict[Any, Callable[[Operands, Options], Any] | None] = {}
 
-    def settle(
+    def choose(
         self,
         dispatcher: Dispatcher,
         operation: Operation[Any],
@@ -86,13 +86,13 @@ class Carrier:
     ) -> Any:
         """A Dispatch for torch.export."""
         key, layer = _key(dispatcher, operation, operands, options), dispatcher.layer
-        if key not in self._cached_calls and share_of(dispatcher, operation) & Share.INFERENCE:
+        if key not in self._cached_calls and uses_of(dispatcher, operation) & PlannedUses.INFERENCE:
             reason = "its sizes depend on the data, or the model makes it only while being exported"
             if layer.pinned_away(operation):
                 raise RuleError(
                     f"The pin on {name_layer(layer.name)} cannot be exported: {reason}."
                 )
-            self.fates.append(Fate(layer.name, operation.name, "the choice", reason))
+            self.results.append(ExportResult(layer.name, operation.name, "the choice", reason))
         if cached := self._cached_calls.get(key):
             return cached(emitting.as_autocast_would(operation, operands), options)
         return operation.stock(operands, options)
@@ -104,19 +104,19 @@ class Carrier:
         operands: Operands,
         options: Options,
     ) -> Callable[[Operands, Options], Any] | None:
-        layer, share, site = (
+        layer, uses, site = (
             dispatcher.layer,
-            share_of(dispatcher, operation),
-            LayerSite(dispatcher.layer),
+            uses_of(dispatcher, operation),
+            LayerCallSite(dispatcher.layer),
         )
-        call = emitting.call_for(operation, operands, options, share)
+        call = emitting.call_for(operation, operands, options, uses)
         problem = site.problem(call, operands)
         if problem is None:
             return None
         candidate = site.candidate(call, problem, Arrival(infers=True), operands)
         if site.flushes(call):
             reason = "a package leaves denormal numbers as they are"
-            self.fates.append(Fate(layer.name, str(problem), "flush_denormals", reason))
+            self.results.append(ExportResult(layer.name, str(problem), "flush_denormals", reason))
         if candidate.name == STOCK and not (isinstance(operation, Bilinear) and call.held):
             return None
         or_stock = self._dynamic and not layer.terms(problem).pin
@@ -127,14 +127,14 @@ class Carrier:
             None if named or fixes_sizes else _inlined(candidate, problem, operation, operands)
         )
         if named or inlined:
-            self.fates.append(Fate(layer.name, str(problem), candidate.name))
-            return functools.partial(_named, named, share) if named else inlined
+            self.results.append(ExportResult(layer.name, str(problem), candidate.name))
+            return functools.partial(_named, named, uses) if named else inlined
         self._leave_out(layer, problem, candidate)
         return None
 
     def note(self, layer: Layer, step: Step) -> None:
         """Of a call that is in a program."""
-        self.fates.append(Fate(layer.name, str(step.problem), step.candidate.name))
+        self.results.append(ExportResult(layer.name, str(step.problem), step.candidate.name))
 
     def _leave_out(self, layer: Layer, problem: Problem, candidate: Candidate[Any]) -> None:
         reason = (
@@ -142,17 +142,20 @@ class Carrier:
             if is_registered(candidate)
             else "the C++ library does not have it"
         )
-        fate, terms = Fate(layer.name, str(problem), candidate.name, reason), layer.terms(problem)
+        result, terms = (
+            ExportResult(layer.name, str(problem), candidate.name, reason),
+            layer.terms(problem),
+        )
         if terms.pin:
             raise RuleError(
-                f"The pin {terms.pin!r} cannot be exported. {fate}. Pin 'auto' to unpin."
+                f"The pin {terms.pin!r} cannot be exported. {result}. Pin 'auto' to unpin."
             )
         if objections := terms.screen(stock_for(problem), problem).reasons:
             raise RuleError(
-                f"The rules leave nothing to export. {fate}. Stock PyTorch: "
+                f"The rules leave nothing to export. {result}. Stock PyTorch: "
                 f"{'; '.join(objections)}. Pin another candidate, or loosen the rules."
             )
-        self.fates.append(fate)
+        self.results.append(result)
 
 
 class StockOperators(TorchFunctionMode):
@@ -174,14 +177,14 @@ class StockOperators(TorchFunctionMode):
             usual = operands[1] is None and not options.dropout
         else:
             usual = operands[0].dim() == 4 and options.size != (1, 1)
-        return _named(call, Share.NONE, operands, options) if usual else NotImplemented
+        return _named(call, PlannedUses.NONE, operands, options) if usual else NotImplemented
 
 
-def _named(call: Call, share: Share, operands: Operands, options: Options) -> Any:
-    if isinstance(call.operation, Joint):
+def _named(call: Call, uses: PlannedUses, operands: Operands, options: Options) -> Any:
+    if isinstance(call.operation, ForwardBackward):
         return emitting.named_joint(call, operands, options)
     # Strides may differ between calls of one signature, so the layout is found again.
-    now = emitting.call_for(call.operation, operands, options, share)
+    now = emitting.call_for(call.operation, operands, options, uses)
     return emitting.chain(call.but(layout=now.layout, held=now.held), operands, None)
 
 
@@ -221,7 +224,7 @@ def _inlined(
         if kernel.pack:
             operands = (operands[0], kernel.pack(operands[1]), operands[2])
         result = kernel.run(*operands)
-        if isinstance(operation, Joint):
+        if isinstance(operation, ForwardBackward):
             return result
         last = problem.layout == "channels_last" and result.dim() in formats
         return (

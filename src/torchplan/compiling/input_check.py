@@ -26,7 +26,7 @@ class Input(msgspec.Struct, frozen=True):
     copied: bool = True  # or else its readers check it too, and wait for an empty tensor
 
 
-class Terms(msgspec.Struct, frozen=True):
+class Inputs(msgspec.Struct, frozen=True):
     """For all inputs. The formulas are csrc/executor/words.h's, and are given all their sizes."""
 
     format: int
@@ -75,15 +75,15 @@ def _parse(text: str, kind: Any) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _takes(text: str, *given: tuple[str, str, Shape]) -> bool:
-    terms = _parse(text, Terms)
+    expected = _parse(text, Inputs)
     if [(*it[:2], len(it[2])) for it in given] != [
-        (it.dtype, it.device, len(it.order)) for it in terms.inputs
+        (it.dtype, it.device, len(it.order)) for it in expected.inputs
     ]:
         return False
     if extension.core is None:
         raise RuleError(f"The package cannot run: {extension.missing}.")
     sizes = [size for *_, shape in given for size in shape]
-    return extension.core.Words(terms.formulas).evaluate(sizes) is not None
+    return extension.core.Words(expected.formulas).evaluate(sizes) is not None
 
 
 def takes(text: str, tensors: Iterable[Tensor]) -> bool:
@@ -92,7 +92,7 @@ def takes(text: str, tensors: Iterable[Tensor]) -> bool:
 
 def admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
     if not takes(text, tensors):
-        raise _refusal(_parse(text, Terms).described, tensors)
+        raise _refusal(_parse(text, Inputs).described, tensors)
     copies = zip(fake_admit_all(tensors, text), tensors, strict=True)
     return [copy.copy_(it.detach()) if copy.numel() else copy for copy, it in copies]
 
@@ -102,17 +102,19 @@ def fake_admit_all(tensors: list[Tensor], text: str) -> list[Tensor]:
         torch.empty_permuted(it.shape, own.order, dtype=it.dtype, device=it.device)
         if own.copied
         else it.new_empty(0)
-        for it, own in zip(tensors, _parse(text, Terms).inputs, strict=True)
+        for it, own in zip(tensors, _parse(text, Inputs).inputs, strict=True)
     ]
 
 
 def admit(tensor: Tensor, text: str) -> Tensor:
-    terms = _parse(text, _Fixed)
-    if (*kind_of(tensor), tensor.shape) != (wanted := (terms.dtype, terms.device, terms.sizes)):
+    expected = _parse(text, _Fixed)
+    if (*kind_of(tensor), tensor.shape) != (
+        wanted := (expected.dtype, expected.device, expected.sizes)
+    ):
         raise _refusal(describe([wanted]), [tensor])
     return fake_admit(tensor, text).copy_(tensor.detach())
 
 
 def fake_admit(tensor: Tensor, text: str) -> Tensor:
-    terms = _parse(text, _Fixed)
-    return tensor.new_empty_strided(terms.sizes, terms.strides)
+    expected = _parse(text, _Fixed)
+    return tensor.new_empty_strided(expected.sizes, expected.strides)
