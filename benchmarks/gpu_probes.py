@@ -14,7 +14,7 @@ from torch import nn
 
 import torchplan
 from torchplan.candidates import candidates_for
-from torchplan.candidates.conv import cudnn_terms
+from torchplan.candidates.conv import cudnn_limits
 from torchplan.explaining.dry_run import sites_of
 from torchplan.native.cudnn import gpu, profiles
 from torchplan.units import format_size
@@ -71,7 +71,7 @@ def _switches(forward, deadline: float) -> list[str]:
         seconds = min(deadline - time.monotonic(), 60)
         return gpu_harness.in_fresh_process(__file__, [], seconds, **environment).get("stock")
 
-    config = next(iter(cudnn_terms.stock_engines(forward, gpu.current_model())))
+    config = next(iter(cudnn_limits.stock_engines(forward, gpu.current_model())))
     rule = {"rule_id": "probe", "operation": "ConvFwd", "engine": config.engine}
     with tempfile.TemporaryDirectory() as folder:
         errata = Path(folder, "errata.json")
@@ -80,7 +80,7 @@ def _switches(forward, deadline: float) -> list[str]:
         barred = stock(CUDNN_ERRATA_JSON_FILE=str(errata))
     if not (plain and capped and barred):
         return ["cuDNN's switches were not measured."]
-    took, expected = plain["workspace"], cudnn_terms.stock_workspace(forward)
+    took, expected = plain["workspace"], cudnn_limits.stock_workspace(forward)
     effect = "leaves" if barred["kernels"] == plain["kernels"] else "changes"
     return [
         f"Stock takes {format_size(took)} of workspace, and we expect {format_size(expected)}.",

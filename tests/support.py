@@ -14,7 +14,7 @@ from torch import nn
 
 import torchplan
 from torchplan.trees import tensors_in
-from torchplan.tuning import verdict
+from torchplan.tuning import model_check
 
 RELEASED = Path(__file__).with_name("released")
 
@@ -96,8 +96,8 @@ def pinned(model, candidate="winograd", layers="*", **options):
 
 def tune_regardless(model, *examples, **options):
     """Tunes as if the whole model always gained, so that no test depends on the clock."""
-    gain = verdict.Comparison(2.0, 1.0)
-    with mock.patch.object(verdict, "time_against_stock", return_value=gain):
+    gain = model_check.Comparison(2.0, 1.0)
+    with mock.patch.object(model_check, "time_against_stock", return_value=gain):
         return torchplan.tune(model, *examples, **options)
 
 

@@ -11,13 +11,13 @@
 
 namespace torchplan {
 
-struct Verdict {
+struct Decision {
   std::string name, why;
 };
 
 // One problem in one layer, settled.
-struct Route {
-  Verdict verdict;
+struct CachedCall {
+  Decision decision;
   std::string call, gradient_pin;
   Solver solver;
   std::shared_ptr<PackedWeights> packed;
@@ -29,22 +29,22 @@ struct Route {
 };
 
 struct LayerState {
-  std::map<std::string, std::shared_ptr<const Route>> routes;  // by signature
-  std::map<std::string, Verdict> verdicts;           // by the same, with lengths to a factor of two
+  std::map<std::string, std::shared_ptr<const CachedCall>> cached_calls;  // by signature
+  std::map<std::string, Decision> decisions;         // by the same, with lengths to a factor of two
   std::map<std::string, std::int64_t> packed_bytes;  // by candidate and kind of call
   std::shared_ptr<PackedWeights> packed;
-  std::shared_ptr<const Route> last;
+  std::shared_ptr<const CachedCall> last;
 };
 
 namespace {
 
-constexpr std::size_t kMostRoutes = 256;  // in one layer
+constexpr std::size_t kMostCalls = 256;  // in one layer
 
-Verdict choose(Trials& trials, const Terms& terms, const std::string& on_miss,
-               const std::string& where) {
-  const bool pinned = !terms.pin.empty();
-  if (!terms.choice.empty() && (!pinned || belongs(terms.choice, terms.pin))) {
-    const auto planned = trials.admitted(terms.choice);
+Decision choose(Trials& trials, const Constraints& constraints, const std::string& on_miss,
+                const std::string& where) {
+  const bool pinned = !constraints.pin.empty();
+  if (!constraints.choice.empty() && (!pinned || belongs(constraints.choice, constraints.pin))) {
+    const auto planned = trials.admitted(constraints.choice);
     if (!planned.empty()) return {planned[0].name, pinned ? "pinned" : "planned"};
     if (!pinned && on_miss != "error") {
       TORCH_WARN("The plan's choice cannot run ", where, ", so another does:", trials.reasons());
@@ -56,10 +56,10 @@ Verdict choose(Trials& trials, const Terms& terms, const std::string& on_miss,
   }
   if (!pinned && on_miss == "stock" && !trials.admitted(kStock).empty())
     return {kStock, "not in the plan"};
-  const std::vector<Entrant> entrants = trials.admitted(terms.pin);
+  const std::vector<Entrant> entrants = trials.admitted(constraints.pin);
   if (entrants.empty()) {
-    const std::string cause =
-        pinned ? "The pin '" + terms.pin + "' cannot run " : "The rules leave no candidate for ";
+    const std::string cause = pinned ? "The pin '" + constraints.pin + "' cannot run "
+                                     : "The rules leave no candidate for ";
     throw Error(cause + where + ":" + trials.reasons());
   }
   return {trials.fastest(entrants).name, pinned ? "pinned" : "tuned"};
@@ -91,41 +91,44 @@ struct Plan::State {
   std::map<std::string, LayerState> layers;
   std::vector<std::string> order;  // in which they first ran
 
-  std::shared_ptr<const Route> route(const std::string& name, const Problem& problem,
-                                     const Tensors& operands, bool channels_last, bool training) {
+  std::shared_ptr<const CachedCall> cached_call(const std::string& name, const Problem& problem,
+                                                const Tensors& operands, bool channels_last,
+                                                bool training) {
     const std::lock_guard lock(mutex);
     LayerState& layer = layers[name];
     const std::string circumstances = c10::str(problem.device, channels_last, training);
     const std::string key = c10::str(problem.describe(), circumstances,
                                      problem.scale ? c10::str(std::hexfloat, *problem.scale) : "");
-    if (!layer.routes.contains(key)) {
-      if (layer.routes.size() >= kMostRoutes) layer.routes.clear();
+    if (!layer.cached_calls.contains(key)) {
+      if (layer.cached_calls.size() >= kMostCalls) layer.cached_calls.clear();
       const at::NoGradGuard no_grad;
-      Terms terms = file.terms(name, problem, channels_last, training);
-      terms.room = room();
-      const std::string sizes = problem.is_conv() || terms.room || terms.rules.max_workspace
-                                    ? key
-                                    : std::to_string(std::ilogb(problem.volume()));
-      Verdict& verdict = layer.verdicts[problem.sizeless() + circumstances + sizes + terms.choice];
+      Constraints constraints = file.constraints(name, problem, channels_last, training);
+      constraints.room = room();
+      const std::string sizes =
+          problem.is_conv() || constraints.room || constraints.rules.max_workspace
+              ? key
+              : std::to_string(std::ilogb(problem.volume()));
+      Decision& decision =
+          layer.decisions[problem.sizeless() + circumstances + sizes + constraints.choice];
       const std::string where = problem.describe() + " in layer '" + name + "'";
       if (training && !problem.is_conv()) {
-        if (!terms.pin.empty() && terms.pin != kStock) {
-          throw Error("The pin '" + terms.pin + "' cannot run " + where +
+        if (!constraints.pin.empty() && constraints.pin != kStock) {
+          throw Error("The pin '" + constraints.pin + "' cannot run " + where +
                       ": with gradients, only libtorch does. Use a NoGradGuard, or unpin it.");
         }
-        verdict = {kStock, "it needs gradients"};
-      } else if (verdict.name.empty()) {
-        Trials trials(problem, terms, operands, channels_last);
-        verdict = choose(trials, terms, file.on_miss(), where);
+        decision = {kStock, "it needs gradients"};
+      } else if (decision.name.empty()) {
+        Trials trials(problem, constraints, operands, channels_last);
+        decision = choose(trials, constraints, file.on_miss(), where);
       }
-      const Solver solver = solver_for(verdict.name, problem, channels_last);
-      layer.packed_bytes[verdict.name + problem.sizeless()] = solver.packed_bytes;
+      const Solver solver = solver_for(decision.name, problem, channels_last);
+      layer.packed_bytes[decision.name + problem.sizeless()] = solver.packed_bytes;
       if (!layer.packed) layer.packed = std::make_shared<PackedWeights>(file.reads_all_weights());
-      layer.routes[key] = std::make_shared<const Route>(
-          Route{verdict, problem.describe(), terms.gradient_pin, solver, layer.packed});
+      layer.cached_calls[key] = std::make_shared<const CachedCall>(
+          CachedCall{decision, problem.describe(), constraints.gradient_pin, solver, layer.packed});
     }
     if (!layer.last) order.push_back(name);
-    return layer.last = layer.routes.at(key);
+    return layer.last = layer.cached_calls.at(key);
   }
 
   std::optional<std::int64_t> room() const {
@@ -133,8 +136,9 @@ struct Plan::State {
     std::int64_t workspace = 0;  // which a later layer's packed weights must leave room for
     for (const auto& [name, layer] : layers) {
       for (const auto& [kind, bytes] : layer.packed_bytes) left = left ? *left - bytes : left;
-      for (const auto& [key, route] : layer.routes) {
-        if (route->verdict.name != kStock) workspace = std::max(workspace, route->solver.workspace);
+      for (const auto& [key, cached] : layer.cached_calls) {
+        if (cached->decision.name != kStock)
+          workspace = std::max(workspace, cached->solver.workspace);
       }
     }
     return left ? std::max<std::int64_t>(*left - workspace, 0) : left;
@@ -144,7 +148,7 @@ struct Plan::State {
     PackedWeights none;
     if (!operands[0].numel()) return solver_for(kStock, problem, false).run(operands, none);
     const bool tracked = needs_gradients(operands);
-    const auto found = route(name, problem, operands, false, tracked);
+    const auto found = cached_call(name, problem, operands, false, tracked);
     return tracked ? found->solver.run(operands, none) : found->run(operands);
   }
 
@@ -178,12 +182,12 @@ at::Tensor Plan::convolve(const std::string& layer, const at::Tensor& input,
   if (!input.numel()) return state_->run(layer, problem, operands)[0];
   const bool channels_last = suggests_channels_last(input) || suggests_channels_last(weight);
   const bool tracked = needs_gradients(operands);
-  const auto route =
-      state_->route(layer, problem, operands, channels_last, tracked && weight.requires_grad());
-  const auto forward = [&] { return route->run(operands)[0]; };
+  const auto cached = state_->cached_call(layer, problem, operands, channels_last,
+                                          tracked && weight.requires_grad());
+  const auto forward = [&] { return cached->run(operands)[0]; };
   if (!tracked) return forward();
-  route->packed->clear();  // an optimizer may write without raising the version
-  return with_stock_gradients(forward, operands, problem.steps, route->gradient_pin);
+  cached->packed->clear();  // an optimizer may write without raising the version
+  return with_stock_gradients(forward, operands, problem.steps, cached->gradient_pin);
 }
 
 at::Tensor Plan::linear(const std::string& layer, const at::Tensor& input, const at::Tensor& weight,
@@ -225,16 +229,16 @@ std::string Plan::ran(const std::string& layer) const {
   const auto found = state_->layers.find(layer);
   if (found == state_->layers.end() || !found->second.last)
     throw Error("Layer '" + layer + "' has not run yet.");
-  return found->second.last->verdict.name;
+  return found->second.last->decision.name;
 }
 
 std::string Plan::report() const {
   const std::lock_guard lock(state_->mutex);
   std::string lines;
   for (const std::string& name : state_->order) {
-    const Route& last = *state_->layers.at(name).last;
+    const CachedCall& last = *state_->layers.at(name).last;
     lines +=
-        c10::str(name, ": ", last.call, ": ", last.verdict.name, " (", last.verdict.why, ")\n");
+        c10::str(name, ": ", last.call, ": ", last.decision.name, " (", last.decision.why, ")\n");
   }
   return lines;
 }

@@ -146,9 +146,9 @@ void PlanFile::pin(const std::string& layer, const std::string& candidate) {
   later_pins_.push_back({layer, {candidate, "forward", ""}});
 }
 
-Terms PlanFile::terms(const std::string& name, const Problem& problem, bool channels_last,
-                      bool training) const {
-  Terms terms{.rules = rules_};
+Constraints PlanFile::constraints(const std::string& name, const Problem& problem,
+                                  bool channels_last, bool training) const {
+  Constraints constraints{.rules = rules_};
   const auto found = layers_.find(name);
   Layer layer = found == layers_.end() ? Layer() : found->second;
   for (const auto& [where, pin] : later_pins_) {
@@ -161,7 +161,7 @@ Terms PlanFile::terms(const std::string& name, const Problem& problem, bool chan
                          at::IntArrayRef(problem.weight), " here."));
   }
   for (const std::string& op : {std::string("*"), problem.op}) {
-    if (layer.rules.contains(op)) overlay(terms.rules, layer.rules.at(op));
+    if (layer.rules.contains(op)) overlay(constraints.rules, layer.rules.at(op));
   }
 
   const auto pin_for = [&](const std::string& direction) {
@@ -176,10 +176,10 @@ Terms PlanFile::terms(const std::string& name, const Problem& problem, bool chan
     }
     return last == "auto" || last == "fused" || last == "avx2" ? "" : original_name(last);
   };
-  terms.pin = pin_for("forward");
+  constraints.pin = pin_for("forward");
   for (const char* direction : {"grad_input", "grad_weight", "backward"}) {
     if (const std::string pin = pin_for(direction); !pin.empty() && pin != "torch") {
-      terms.gradient_pin = pin;
+      constraints.gradient_pin = pin;
     }
   }
 
@@ -190,9 +190,9 @@ Terms PlanFile::terms(const std::string& name, const Problem& problem, bool chan
       continue;
     const double own =
         distance(choice.problem, problem) + 0.1 * (choice.changing_weights != training);
-    if (own < nearest) nearest = own, terms.choice = original_name(choice.candidate);
+    if (own < nearest) nearest = own, constraints.choice = original_name(choice.candidate);
   }
-  return terms;
+  return constraints;
 }
 
 }  // namespace torchplan

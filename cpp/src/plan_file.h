@@ -18,7 +18,7 @@ struct Rules {
 };
 
 // All that the plan has for one problem in one layer. Empty names stand for none.
-struct Terms {
+struct Constraints {
   std::string choice, pin, gradient_pin;
   Rules rules;
   std::optional<std::int64_t> room;  // bytes that a memory limit leaves
@@ -32,7 +32,8 @@ class PlanFile {
   const std::string& on_miss() const { return on_miss_; }
   bool reads_all_weights() const { return reads_all_weights_; }
   void pin(const std::string& layer, const std::string& candidate);
-  Terms terms(const std::string& layer, const Problem&, bool channels_last, bool training) const;
+  Constraints constraints(const std::string& layer, const Problem&, bool channels_last,
+                          bool training) const;
 
  private:
   struct Choice {

@@ -34,9 +34,12 @@ double default_tolerance(const Problem& problem) {
 
 }  // namespace
 
-Trials::Trials(const Problem& problem, const Terms& terms, const Tensors& operands,
+Trials::Trials(const Problem& problem, const Constraints& constraints, const Tensors& operands,
                bool channels_last)
-    : problem_(problem), terms_(terms), operands_(operands), channels_last_(channels_last) {
+    : problem_(problem),
+      constraints_(constraints),
+      operands_(operands),
+      channels_last_(channels_last) {
   // A wrong kernel could look right on the caller's values. These use no generator.
   for (int at = 0; at < (problem.is_attention() ? 3 : 1); ++at) {
     const at::Tensor count =
@@ -47,8 +50,9 @@ Trials::Trials(const Problem& problem, const Terms& terms, const Tensors& operan
 }
 
 Entrant Trials::admit(const std::string& name) {
-  const Rules& rules = terms_.rules;
-  if (!terms_.pin.empty() && !belongs(name, terms_.pin)) throw Error("the layer is pinned");
+  const Rules& rules = constraints_.rules;
+  if (!constraints_.pin.empty() && !belongs(name, constraints_.pin))
+    throw Error("the layer is pinned");
   const std::string inner = name.starts_with(kUpcast) ? name.substr(kUpcast.size()) : name;
   for (const std::string& family : rules.exclude.value_or(std::vector<std::string>())) {
     if (belongs(name, family) || belongs(inner, family)) throw Error(family + " is excluded");
@@ -66,8 +70,9 @@ Entrant Trials::admit(const std::string& name) {
     throw Error(c10::str("it needs ", solver.workspace, " bytes of workspace, over the limit"));
   }
   const std::int64_t bytes = solver.workspace + solver.packed_bytes;
-  if (name != kStock && bytes > terms_.room.value_or(bytes)) {
-    throw Error(c10::str("it needs ", bytes, " bytes, and the memory limit leaves ", *terms_.room));
+  if (name != kStock && bytes > constraints_.room.value_or(bytes)) {
+    throw Error(
+        c10::str("it needs ", bytes, " bytes, and the memory limit leaves ", *constraints_.room));
   }
   if (name == kStock && !rules.tolerance) return entrant;
   const double error = error_of(entrant);
@@ -85,7 +90,7 @@ std::vector<Entrant> Trials::admitted(const std::string& family) {
   for (const std::string& name : names) {
     try {
       entrants.push_back(admit(name));
-      if (terms_.room) entrants.back().packed->clear();
+      if (constraints_.room) entrants.back().packed->clear();
     } catch (const c10::Error& failure) {
       reasons_ += c10::str("\n  ", name, ": ", failure.what_without_backtrace());
     } catch (const std::exception& refusal) {
@@ -136,11 +141,11 @@ double Trials::time(const Entrant& entrant) const {
     return std::chrono::steady_clock::now();
   };
   // Under a memory limit, only one rival's packed weights exist at a time.
-  if (terms_.room) entrant.solver.run(operands_, *entrant.packed);
+  if (constraints_.room) entrant.solver.run(operands_, *entrant.packed);
   const auto start = now();
   entrant.solver.run(operands_, *entrant.packed);
   const double seconds = std::chrono::duration<double>(now() - start).count();
-  if (terms_.room) entrant.packed->clear();
+  if (constraints_.room) entrant.packed->clear();
   return seconds;
 }
 

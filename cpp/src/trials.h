@@ -16,10 +16,10 @@ struct Entrant {
 
 class Trials {
  public:
-  // The problem and the terms must outlive it.
-  Trials(const Problem&, const Terms&, const Tensors& operands, bool channels_last);
+  // The problem and the constraints must outlive it.
+  Trials(const Problem&, const Constraints&, const Tensors& operands, bool channels_last);
 
-  // Throws Error, with the reason alone, unless the terms let it in and it is right.
+  // Throws Error, with the reason alone, unless the constraints let it in and it is right.
   Entrant admit(const std::string& name);
 
   // The members of a family that are. All, if it has no name.
@@ -33,7 +33,7 @@ class Trials {
   double time(const Entrant&) const;
 
   const Problem& problem_;
-  const Terms& terms_;
+  const Constraints& constraints_;
   Tensors operands_, expected_;
   bool channels_last_;
   std::string reasons_;

@@ -24,11 +24,11 @@ if TYPE_CHECKING:
     from torchplan.verbs.explain import explain
     from torchplan.verbs.export import export
     from torchplan.verbs.load import load_package
+    from torchplan.verbs.pin import pin, require
     from torchplan.verbs.pipeline import pipeline_stage
     from torchplan.verbs.place import place
     from torchplan.verbs.plans import apply, plan_of, refresh, reset
     from torchplan.verbs.register import register, unregister
-    from torchplan.verbs.steer import pin, require
     from torchplan.verbs.tune import tune
 
 __version__ = "0.1.0"

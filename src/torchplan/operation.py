@@ -68,7 +68,7 @@ class Operation(ABC, Generic[P]):
             return lambda result: map_leaves(lambda part: relayout(part, layout), result)
         stock = self.candidates[0].prepare(problem, layout).run
         with torch.set_grad_enabled(problem.direction == "backward"):  # it may pick a backend
-            return restrider(stock(*self.rehearsal(problem, operands)))
+            return restrider(stock(*self.trial_operands(problem, operands)))
 
     def basics(self, first: Tensor) -> dict[str, Any]:
         """The fields that every forward problem has."""
@@ -126,7 +126,7 @@ class Operation(ABC, Generic[P]):
         """Whether autocast must stay on, because it acts on the steps and not on the operands."""
         return False
 
-    def rehearsal(self, problem: P, operands: Operands) -> Operands:
+    def trial_operands(self, problem: P, operands: Operands) -> Operands:
         """Operands for trying candidates, with which a call has no effect on the model."""
         return operands
 

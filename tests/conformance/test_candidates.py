@@ -159,9 +159,9 @@ def test_narrow_candidate_keeps_its_promise(monkeypatch, op, name, direction, de
 
     assert any(key[2] == name for key in dispatcher_of(model).layer._checks)
     wide = [each.cpu().double() for each in tensors]
-    terms = call.function(*(each.square() for each in wide)).max().sqrt()
+    constraints = call.function(*(each.square() for each in wide)).max().sqrt()
     error = (actual.cpu() - call.function(*wide)).abs().max()
-    assert error <= 8 * ROUNDING[name.partition(".")[0]] * terms
+    assert error <= 8 * ROUNDING[name.partition(".")[0]] * constraints
     (stock,), _ = results(call.function, tensors, False)
     assert (actual.dtype, meaningful_strides(actual)) == (stock.dtype, meaningful_strides(stock))
     assert all(map(torch.equal, tensors, before))

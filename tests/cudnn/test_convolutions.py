@@ -15,7 +15,7 @@ from torch import nn
 import torchplan
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.native.cudnn import library
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 
 pytestmark = needs_cudnn
 
@@ -313,4 +313,6 @@ def test_output_padding_that_cudnn_cannot_express_is_refused_and_not_miscomputed
     for direction in DIRECTIONS:
         problem = problem_of(layer, x).towards(direction)
         (member,) = candidates_for(problem, "cudnn")
-        assert f"cuDNN {library.version()} refuses" in Terms().screen(member, problem).reasons[0]
+        assert (
+            f"cuDNN {library.version()} refuses" in Constraints().screen(member, problem).reasons[0]
+        )

@@ -12,7 +12,7 @@ import torchplan
 from torchplan.candidates import stock_for
 from torchplan.candidates.conv import stock
 from torchplan.planning import bench
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.rules import Rules
 from torchplan.timing import Conditions, Trial
 
@@ -64,14 +64,16 @@ def test_a_plan_with_a_memory_limit_is_replayed_with_no_search(device, no_search
 
 def test_a_workspace_limit_binds_stock_where_it_would_call_cudnn(h100, monkeypatch):
     monkeypatch.setattr(stock, "backend_of", lambda _: "cudnn")
-    trial = Terms(Rules(max_workspace=1 << 20)).screen(stock_for(conv_problem()), conv_problem())
+    trial = Constraints(Rules(max_workspace=1 << 20)).screen(
+        stock_for(conv_problem()), conv_problem()
+    )
     assert trial.status == "barred" and "over the limit" in trial.reasons[0]
 
 
 def test_nothing_is_checked_while_a_graph_is_captured(monkeypatch):
     monkeypatch.setattr(bench, "is_capturing", lambda: True)
     with pytest.raises(torchplan.UsageError, match="before the capture"):
-        bench.Bench(problem := conv_problem(), Conditions(), (), Terms()).check(
+        bench.Bench(problem := conv_problem(), Conditions(), (), Constraints()).check(
             stock_for(problem), Trial("torch")
         )
 

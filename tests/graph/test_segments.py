@@ -16,7 +16,7 @@ from torchplan.capture import dynamo
 from torchplan.graph.lower import layers
 from torchplan.native import memory
 from torchplan.plan import data_of
-from torchplan.tuning import verdict
+from torchplan.tuning import model_check
 
 
 @pytest.mark.native
@@ -235,8 +235,8 @@ assert state() == before
 def test_the_plan_keeps_a_capture_only_where_it_gains(by_layer, tmp_path):
     model, x = Block().eval(), image()
     torchplan.pin(model, "*", "direct", op="conv")
-    measured = verdict.Comparison(2.0, 1.0, by_layer=by_layer)
-    with mock.patch.object(verdict, "time_against_stock", return_value=measured):
+    measured = model_check.Comparison(2.0, 1.0, by_layer=by_layer)
+    with mock.patch.object(model_check, "time_against_stock", return_value=measured):
         plan = torchplan.tune(model, x)
     plan.save(tmp_path / "plan.json")
     torchplan.apply(other := Block().eval(), tmp_path / "plan.json")
@@ -247,8 +247,8 @@ def test_the_plan_keeps_a_capture_only_where_it_gains(by_layer, tmp_path):
 def test_training_keeps_its_graphs_unless_they_clearly_lose(by_layer, kept):
     model = Block()
     torchplan.pin(model, "*", "direct", op="conv")
-    measured = verdict.Comparison(2.0, 1.0, by_layer=by_layer)
-    with mock.patch.object(verdict, "time_against_stock", return_value=measured):
+    measured = model_check.Comparison(2.0, 1.0, by_layer=by_layer)
+    with mock.patch.object(model_check, "time_against_stock", return_value=measured):
         assert data_of(torchplan.tune(model, image())).settings.capture == kept
 
 

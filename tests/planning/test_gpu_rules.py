@@ -20,9 +20,9 @@ from torchplan.candidates.pool.problem import PoolProblem
 from torchplan.native import private
 from torchplan.placement import devices
 from torchplan.planning.bench import Bench
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.timing import Conditions, Trial
-from torchplan.tuning.survey import Survey
+from torchplan.tuning.first_pass import FirstPass
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_the_separable_gradient_escapes_a_lower_precision_of_products(precision,
 
 def test_on_a_gpu_no_packed_weights_are_kept_and_watched():
     trials = [
-        Terms().screen(*candidates_for(problem, "fft.large"), problem)
+        Constraints().screen(*candidates_for(problem, "fft.large"), problem)
         for problem in (conv_problem(), conv_problem(device="cpu"))
     ]
     assert trials[0].packed == 0 < trials[1].packed
@@ -169,7 +169,9 @@ def test_the_best_card_is_found_without_a_context_on_each(monkeypatch):
 def test_attention_that_pytorch_does_not_allow_is_refused_in_a_race(monkeypatch):
     monkeypatch.setitem(backends._CAN_USE, "cudnn", lambda it: it.dropout == 0)
     operands = (*(torch.randn(1, 2, 5, 8) for _ in range(3)), None, 0.1, None)
-    Bench(attention(), Conditions(), operands, Terms()).check(backends.Cudnn(), trial := Trial(""))
+    Bench(attention(), Conditions(), operands, Constraints()).check(
+        backends.Cudnn(), trial := Trial("")
+    )
     assert trial.status == "unsupported"
 
 
@@ -207,7 +209,7 @@ def test_a_check_that_is_remembered_does_not_look_at_the_operands(monkeypatch):
 
 
 def test_a_survey_keeps_the_backward_pass_on_its_own_thread():
-    with Survey(holding=True).lookout():
+    with FirstPass(holding=True).lookout():
         assert not torch.autograd.is_multithreading_enabled()
     assert torch.autograd.is_multithreading_enabled()
 

@@ -148,7 +148,7 @@ def test_a_budget_goes_to_the_costliest_layers(registered, monkeypatch):
 
     registered(Witness())
     monkeypatch.setattr(time, "perf_counter", lambda: now[0])
-    monkeypatch.setattr("torchplan.tuning.survey.timed", timed)
+    monkeypatch.setattr("torchplan.tuning.first_pass.timed", timed)
     widths = (2, 3, 9, 4, 8, 5)
     model = nn.Sequential(*(nn.Conv2d(*pair, 1) for pair in itertools.pairwise(widths))).eval()
     plan = torchplan.tune(model, image(2), budget=2)

@@ -8,7 +8,7 @@ from torch import nn
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.native import private
 from torchplan.planning import bench
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.timing import Conditions, Trial
 
 pytestmark = pytest.mark.native
@@ -84,7 +84,7 @@ def test_times_on_weights_that_are_exact_in_16_bits_are_kept_apart(monkeypatch, 
 def test_a_16_bit_layer_passes_its_check_with_an_epilogue(dtype):
     layer, x = nn.Linear(40, 24).to(dtype), torch.randn(5, 40).to(dtype)
     problem, conditions = problem_of(x, layer), Conditions(fuse=("add", "gelu"))
-    each = bench.Bench(problem, conditions, (x, layer.weight, layer.bias), Terms())
+    each = bench.Bench(problem, conditions, (x, layer.weight, layer.bias), Constraints())
     each.check(candidates_for(problem, "gemm.adaptive")[0], trial := Trial("gemm.adaptive"))
     assert (trial.status, [*trial.reasons]) == ("ok", [])
 

@@ -18,7 +18,7 @@ from torchplan.accuracy import relative_error
 from torchplan.attaching.attach import dispatcher_of
 from torchplan.native import extension
 from torchplan.planning.bench import Bench
-from torchplan.tuning import verdict
+from torchplan.tuning import model_check
 from torchplan.verbs.check import misfits
 
 pytestmark = [pytest.mark.native, pytest.mark.filterwarnings("error::torchplan.PlanWarning")]
@@ -28,12 +28,12 @@ SECONDS = {"int8.gemm": 0.03, "int16.gemm": 0.06, "gemm.adaptive": 0.1, "direct.
 
 @pytest.fixture(autouse=True)
 def clock(monkeypatch):
-    def whole(rehearsal, *_):
-        narrowed = any(layer.plan.narrows() for layer in rehearsal.layers.values())
-        return verdict.Comparison(2.0, 0.5 if narrowed else 1.0)
+    def whole(runs, *_):
+        narrowed = any(layer.plan.narrows() for layer in runs.layers.values())
+        return model_check.Comparison(2.0, 0.5 if narrowed else 1.0)
 
     monkeypatch.setattr(Bench, "time", lambda _, candidate: SECONDS.get(candidate.name, 0.2))
-    monkeypatch.setattr(verdict, "time_against_stock", whole)
+    monkeypatch.setattr(model_check, "time_against_stock", whole)
 
 
 class Branches(nn.Module):
@@ -119,7 +119,9 @@ def test_a_budget_that_nothing_meets_gives_full_precision(budget):
 
 
 def test_narrowing_that_gains_nothing_in_the_whole_is_given_up(monkeypatch):
-    monkeypatch.setattr(verdict, "time_against_stock", lambda *_: verdict.Comparison(2.0, 1.0))
+    monkeypatch.setattr(
+        model_check, "time_against_stock", lambda *_: model_check.Comparison(2.0, 1.0)
+    )
     with pytest.warns(torchplan.PlanWarning, match="do not make the whole model faster"):
         model, stock, _ = tuned(0.2)
     assert error(model, stock) < 1e-5

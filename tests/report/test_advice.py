@@ -6,7 +6,7 @@ from support import Block, Call, conv, holding, image
 from torch import nn
 
 import torchplan
-from torchplan.explaining import advice, prospects
+from torchplan.explaining import advice, estimates
 from torchplan.planning import bench
 from torchplan.tuning import threads
 
@@ -16,7 +16,7 @@ def steady(monkeypatch):
     """Every reading of the clock is a millisecond later, and no change gains anything."""
     ticks = iter(range(10**9))
     monkeypatch.setattr(bench, "clock", lambda: 1e-3 * next(ticks))
-    monkeypatch.setattr(prospects, "_seconds", lambda bench, _: 1e-3 * bench.problem.input[0])
+    monkeypatch.setattr(estimates, "_seconds", lambda bench, _: 1e-3 * bench.problem.input[0])
     monkeypatch.setattr(threads, "_alone", lambda _: 1.0)
 
 
@@ -27,7 +27,7 @@ def lines(model, *examples):
 def test_a_stock_model_is_told_to_tune(monkeypatch, tmp_path):
     model = conv().eval()
     assert not lines(model, image())
-    monkeypatch.setattr(prospects, "_seconds", lambda _, it: 0.01 if it.native else 0.04)
+    monkeypatch.setattr(estimates, "_seconds", lambda _, it: 0.01 if it.native else 0.04)
     report = torchplan.explain(model, image())
     (row,), (first,) = report.to_dict()["rows"], report.to_dict()["advice"]
     assert first["gain"] == pytest.approx(1 / (1 - 0.75 * row["share"]), abs=0.01)
@@ -39,7 +39,7 @@ def test_a_stock_model_is_told_to_tune(monkeypatch, tmp_path):
 
 def test_a_larger_batch(monkeypatch):
     model = nn.Linear(8, 8).eval()
-    monkeypatch.setattr(prospects, "_seconds", lambda *_: 1e-3)
+    monkeypatch.setattr(estimates, "_seconds", lambda *_: 1e-3)
     assert (
         "Give 8 inputs" in lines(model, torch.randn(2, 8))["model(torch.cat(inputs[:4]))"]["what"]
     )

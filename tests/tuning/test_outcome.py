@@ -10,7 +10,7 @@ from torch import nn
 import torchplan
 from torchplan.outcome import Loser
 from torchplan.planning.bench import Bench
-from torchplan.tuning import verdict
+from torchplan.tuning import model_check
 
 
 class Looping(nn.Module):
@@ -52,7 +52,9 @@ def test_a_remembered_time_is_that_models_own():
 def test_stock_is_kept_with_its_reason_and_the_best_loser(monkeypatch, seconds, reason):
     times = {"torch": 1.0, "aten.im2col": seconds}
     monkeypatch.setattr(Bench, "time", lambda _, it: times.get(it.name, 3.0))
-    monkeypatch.setattr(verdict, "time_against_stock", lambda *_: verdict.Comparison(1.0, 1.0))
+    monkeypatch.setattr(
+        model_check, "time_against_stock", lambda *_: model_check.Comparison(1.0, 1.0)
+    )
     outcome = torchplan.tune(conv().eval(), image()).outcome
     assert outcome.kept_stock and reason in outcome.reason and outcome.reason in str(outcome)
     assert outcome.best_loser == Loser("aten.im2col", "", seconds, 1.0)

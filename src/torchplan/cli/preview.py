@@ -18,7 +18,7 @@ from torchplan.explaining.dry_run import CallSite, sites_of
 from torchplan.native.cudnn import gpu, profiles
 
 
-def _survey(
+def _problems_of(
     model_name: str, inputs: Sequence[Input], dtype: Any, train: bool, autocast: str | None
 ) -> tuple[nn.Module, list[CallSite]]:
     """On the meta device any size is free. A model that reads its tensors' values needs the CPU."""
@@ -55,7 +55,9 @@ def preview_text(
     as_json: bool,
 ) -> str:
     parsed, card = [parse_input(text) for text in inputs], profiles.load(profile)
-    model, sites = _survey(model_name, parsed, dtype and getattr(torch, dtype), train, autocast)
+    model, sites = _problems_of(
+        model_name, parsed, dtype and getattr(torch, dtype), train, autocast
+    )
     if layer is not None:
         sites = preview.narrowed(sites, layer)
     with gpu.pretending(card):

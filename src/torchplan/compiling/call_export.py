@@ -23,7 +23,7 @@ from torchplan.compiling.planned_uses import PlannedUses, uses_of
 from torchplan.errors import RuleError
 from torchplan.native import private, private_compiler
 from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.problem import Problem
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.layer import Layer
@@ -119,8 +119,10 @@ class CallExporter:
             self.results.append(ExportResult(layer.name, str(problem), "flush_denormals", reason))
         if candidate.name == STOCK and not (isinstance(operation, Bilinear) and call.held):
             return None
-        or_stock = self._dynamic and not layer.terms(problem).pin
-        or_stock = or_stock and not layer.terms(problem).screen(stock_for(problem), problem).reasons
+        or_stock = self._dynamic and not layer.constraints(problem).pin
+        or_stock = (
+            or_stock and not layer.constraints(problem).screen(stock_for(problem), problem).reasons
+        )
         named = named_for_cpp(call.but(or_stock=or_stock), candidate, problem)
         fixes_sizes = self._dynamic and operation.kind != "attention"
         inlined = (
@@ -142,15 +144,15 @@ class CallExporter:
             if is_registered(candidate)
             else "the C++ library does not have it"
         )
-        result, terms = (
+        result, constraints = (
             ExportResult(layer.name, str(problem), candidate.name, reason),
-            layer.terms(problem),
+            layer.constraints(problem),
         )
-        if terms.pin:
+        if constraints.pin:
             raise RuleError(
-                f"The pin {terms.pin!r} cannot be exported. {result}. Pin 'auto' to unpin."
+                f"The pin {constraints.pin!r} cannot be exported. {result}. Pin 'auto' to unpin."
             )
-        if objections := terms.screen(stock_for(problem), problem).reasons:
+        if objections := constraints.screen(stock_for(problem), problem).reasons:
             raise RuleError(
                 f"The rules leave nothing to export. {result}. Stock PyTorch: "
                 f"{'; '.join(objections)}. Pin another candidate, or loosen the rules."

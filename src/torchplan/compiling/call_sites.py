@@ -20,8 +20,8 @@ from torchplan.native.denormals import flushing
 from torchplan.native.layout import is_dense, layouts_differ
 from torchplan.operation import Bilinear, Operands
 from torchplan.planning.bench import Bench, aside
+from torchplan.planning.constraints import Constraints, name_layer
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.planning.terms import Terms, name_layer
 from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
@@ -115,10 +115,10 @@ class CallSite:
     ) -> Candidate[Any]:
         reasons: list[str] = []
         for candidate in candidates_for(problem, call.candidate):
-            terms = Terms(narrow=frozenset([candidate.name]))
-            trial = terms.screen(candidate, problem)
+            constraints = Constraints(narrow=frozenset([candidate.name]))
+            trial = constraints.screen(candidate, problem)
             if trial.status == "ok" and candidate.native:
-                self._check(candidate, trial, Bench(problem, Conditions(), operands, terms))
+                self._check(candidate, trial, Bench(problem, Conditions(), operands, constraints))
             if trial.status == "ok":
                 return candidate
             reasons += trial.reasons
@@ -162,8 +162,10 @@ class LayerCallSite(CallSite):
         return f"The pin on {name_layer(self.layer.name)}" if pinned else ""
 
     def flushes(self, call: Call) -> bool:
-        terms = Terms.about(self.layer.plan, self.layer.settings, call.op, call.direction)
-        return bool(terms.rules.flush_denormals)
+        constraints = Constraints.about(
+            self.layer.plan, self.layer.settings, call.op, call.direction
+        )
+        return bool(constraints.rules.flush_denormals)
 
     def keeps(self, weight: Tensor) -> bool:
         module = self.layer.module()

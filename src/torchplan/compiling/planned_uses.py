@@ -5,7 +5,7 @@ from typing import Any
 
 from torchplan.candidate import FUSED, STOCK
 from torchplan.operation import Bilinear, ForwardBackward, Operation
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.runtime.dispatcher import Dispatcher
 
 
@@ -25,22 +25,24 @@ def uses_of(dispatcher: Dispatcher, operation: Operation[Any]) -> PlannedUses:
     yielding = operation.name == "batch_norm"
     choices = [(p, choice) for p, choice in layer.plan.choices.items() if p.op == operation.name]
     for direction in operation.directions:
-        terms = Terms.about(layer.plan, layer.settings, operation.name, direction)
-        pinned = terms.pin not in (None, STOCK)
+        constraints = Constraints.about(layer.plan, layer.settings, operation.name, direction)
+        pinned = constraints.pin not in (None, STOCK)
         chosen = any(p.direction == direction and it.candidate != STOCK for p, it in choices)
-        open_ended = layer.settings.on_miss in ("tune", "error") or terms.rules.can_bar_stock()
+        open_ended = (
+            layer.settings.on_miss in ("tune", "error") or constraints.rules.can_bar_stock()
+        )
         open_ended = open_ended or layer.settings.max_memory is not None
-        if pinned or (not yielding and terms.pin is None and (chosen or open_ended)):
+        if pinned or (not yielding and constraints.pin is None and (chosen or open_ended)):
             uses |= PlannedUses.TRAINING if direction != "forward" else PlannedUses.INFERENCE
             uses |= (
                 PlannedUses.NONE if isinstance(operation, ForwardBackward) else PlannedUses.TRAINING
             )
         uses |= PlannedUses.PINNED if pinned else PlannedUses.NONE
 
-    terms = Terms.about(layer.plan, layer.settings, operation.name, "forward")
-    fuses = dispatcher.flags.fusing and terms.allows_fusion()
-    holds = terms.pin == FUSED or any(it.hold or (fuses and it.fuse) for _, it in choices)
-    if holds and terms.pin != STOCK:
+    constraints = Constraints.about(layer.plan, layer.settings, operation.name, "forward")
+    fuses = dispatcher.flags.fusing and constraints.allows_fusion()
+    holds = constraints.pin == FUSED or any(it.hold or (fuses and it.fuse) for _, it in choices)
+    if holds and constraints.pin != STOCK:
         uses |= PlannedUses.HOLDS | (
             PlannedUses.INFERENCE if isinstance(operation, Bilinear) else PlannedUses.NONE
         )

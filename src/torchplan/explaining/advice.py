@@ -6,41 +6,41 @@ import torch
 
 from torchplan.candidate import STOCK
 from torchplan.candidates import OPERATIONS
-from torchplan.explaining.prospects import BATCHED, PRECISIONS, TIMES_THE_BATCH, TUNED, Prospects
+from torchplan.explaining.estimates import BATCHED, PRECISIONS, TIMES_THE_BATCH, TUNED, Estimates
 from torchplan.planning import frontier
 from torchplan.report.rows import Advice, Findings
 from torchplan.runtime.observer import Observer
 from torchplan.text import counted, some
 from torchplan.tuning import threads
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 _MOST, _LEAST_GAIN = 3, 1.05  # of those that keep the answers
 _SHORT, _LONG = 0.005, 1.0  # seconds for a pass: fewer threads may gain; too long to try others
 _MANY_THREADS = 4
 
 
-def advise(findings: Findings, prospects: Prospects, rehearsal: Rehearsal) -> list[Advice]:
+def advise(findings: Findings, estimates: Estimates, runs: TrialRuns) -> list[Advice]:
     """The best first, and then those that change the answers."""
     if not (findings.rows and findings.seconds > 0):
         return []
-    tuned = any(layer.plan.choices for layer in rehearsal.layers.values())
+    tuned = any(layer.plan.choices for layer in runs.layers.values())
     exact = [
-        *_tuning(findings, prospects, tuned),
+        *_tuning(findings, estimates, tuned),
         *_hooks(findings),
         *_torch_calls(findings),
-        *_batch(findings, prospects),
-        *_threads(findings, rehearsal),
+        *_batch(findings, estimates),
+        *_threads(findings, runs),
     ]
     best = sorted((it for it in exact if it.gain >= _LEAST_GAIN), key=lambda it: -it.gain)
-    return [*best[:_MOST], *_max_error(findings, prospects)]
+    return [*best[:_MOST], *_max_error(findings, estimates)]
 
 
 def _gain(findings: Findings, saved: float) -> float:
     return round(frontier.gain(findings.seconds, saved), 2)
 
 
-def _tuning(findings: Findings, prospects: Prospects, tuned: bool) -> Iterator[Advice]:
-    gain = _gain(findings, prospects.saved(TUNED))
+def _tuning(findings: Findings, estimates: Estimates, tuned: bool) -> Iterator[Advice]:
+    gain = _gain(findings, estimates.saved(TUNED))
     what = "Tune the model. The estimate leaves out fusion, which often gains more."
     what = "Tune with these examples too: some of their calls are not in the plan." * tuned or what
     yield Advice(gain, "estimated", what, "torchplan.tune(model, *examples)", "torchplan tune")
@@ -75,22 +75,22 @@ def _torch_calls(findings: Findings) -> Iterator[Advice]:
         yield Advice(_gain(findings, saved), "at most", f"{what}, in {layers}.", "model.compile()")
 
 
-def _batch(findings: Findings, prospects: Prospects) -> Iterator[Advice]:
-    if saved := prospects.saved(BATCHED):
+def _batch(findings: Findings, estimates: Estimates) -> Iterator[Advice]:
+    if saved := estimates.saved(BATCHED):
         saved += (findings.outside_kernels or 0.0) * (1 - 1 / TIMES_THE_BATCH)
-        what = f"Give {TIMES_THE_BATCH * prospects.batch} inputs to a call. The gain is for each."
+        what = f"Give {TIMES_THE_BATCH * estimates.batch} inputs to a call. The gain is for each."
         line = f"model(torch.cat(inputs[:{TIMES_THE_BATCH}]))"
         yield Advice(_gain(findings, saved), "estimated", what, line)
 
 
-def _threads(findings: Findings, rehearsal: Rehearsal) -> Iterator[Advice]:
+def _threads(findings: Findings, runs: TrialRuns) -> Iterator[Advice]:
     now, *others = threads.counts()
     fewer = findings.seconds < _SHORT or now > _MANY_THREADS
     rivals = [it for it in others if it > now][:1] + [it for it in others if it < now][:fewer]
     on_cpu = all(row.device in ("", "cpu") for row in findings.rows)
     if rivals and on_cpu and findings.seconds < _LONG and findings.max_memory is None:
-        rehearsal.install(Observer())  # under which nothing is tuned, counted or warned of
-        trials = threads.search(rehearsal, "latency", [now, *rivals])
+        runs.install(Observer())  # under which nothing is tuned, counted or warned of
+        trials = threads.search(runs, "latency", [now, *rivals])
         best, present = trials[0], next(it for it in trials if it.threads == now)
         if best.seconds:
             yield Advice(
@@ -102,11 +102,11 @@ def _threads(findings: Findings, rehearsal: Rehearsal) -> Iterator[Advice]:
             )
 
 
-def _max_error(findings: Findings, prospects: Prospects) -> Iterator[Advice]:
+def _max_error(findings: Findings, estimates: Estimates) -> Iterator[Advice]:
     """Each budget must gain on the one before it, and the first on tuning alone."""
-    last = _gain(findings, prospects.saved(TUNED))
+    last = _gain(findings, estimates.saved(TUNED))
     for budget, precisions in PRECISIONS.items():
-        gain = _gain(findings, prospects.saved(TUNED, *precisions))
+        gain = _gain(findings, estimates.saved(TUNED, *precisions))
         if gain >= last * _LEAST_GAIN**2:
             what = f"Allow an error of {budget:.0%} of the largest output. It needs real examples."
             line = f"torchplan.tune(model, *examples, max_error={budget:g})"

@@ -8,7 +8,7 @@ import msgspec
 
 from torchplan.candidate import STOCK
 from torchplan.candidates import candidates_for
-from torchplan.candidates.conv import cudnn_terms
+from torchplan.candidates.conv import cudnn_limits
 from torchplan.candidates.conv.cudnn import FAMILY, Engine
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.rnn.problem import RnnProblem
@@ -17,7 +17,7 @@ from torchplan.errors import UsageError, suggest
 from torchplan.explaining.dry_run import CallSite
 from torchplan.explaining.remarks import on_stock_algorithm
 from torchplan.native.cudnn import gpu, library
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.problem import Problem
 from torchplan.report.table import WIDTH
 from torchplan.runtime.layer import Layer
@@ -94,10 +94,10 @@ def _row(name: str, problem: Problem, layer: Layer, model: gpu.Model) -> Row:
                 "aten.depthwise",
                 "Stock PyTorch may run its own depthwise kernel.",
             )
-        elif choices_of_stock := cudnn_terms.stock_engines(problem, model):
-            row.stock = cudnn_terms.name_of(next(iter(choices_of_stock)), problem.layout)
-        terms = Terms.about(layer.plan, layer.settings, problem.op, problem.direction)
-        row.candidates = _entries(problem, terms, row.planned)
+        elif choices_of_stock := cudnn_limits.stock_engines(problem, model):
+            row.stock = cudnn_limits.name_of(next(iter(choices_of_stock)), problem.layout)
+        constraints = Constraints.about(layer.plan, layer.settings, problem.op, problem.direction)
+        row.candidates = _entries(problem, constraints, row.planned)
     return row
 
 
@@ -106,12 +106,14 @@ def _stock_is_depthwise(problem: ConvProblem) -> bool:
     return plain and problem.groups == problem.input[1] > 1
 
 
-def _entries(problem: ConvProblem, terms: Terms, planned: str | None) -> list[MethodWrapper]:
-    named = [name for name in (planned, terms.pin) if name and cudnn_terms.parse_name(name)]
+def _entries(
+    problem: ConvProblem, constraints: Constraints, planned: str | None
+) -> list[MethodWrapper]:
+    named = [name for name in (planned, constraints.pin) if name and cudnn_limits.parse_name(name)]
     members = {it.name: it for name in (FAMILY, *named) for it in candidates_for(problem, name)}
     entries = []
     for member in members.values():
-        it = terms.screen(member, problem)
+        it = constraints.screen(member, problem)
         notes = member.notes(problem) if isinstance(member, Engine) else []
         entries.append(
             MethodWrapper(it.name, it.status, it.reasons, it.workspace, it.deterministic, notes)

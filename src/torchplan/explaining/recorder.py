@@ -13,22 +13,22 @@ from torchplan import accuracy
 from torchplan.candidate import FUSED, STOCK, Candidate
 from torchplan.candidates import NARROW, OPERATIONS, candidates_for, is_registered
 from torchplan.explaining import nondeterminism
+from torchplan.explaining.estimates import Estimates
 from torchplan.explaining.kernels import kernels_under
-from torchplan.explaining.prospects import Prospects
 from torchplan.explaining.remarks import remarks
 from torchplan.native import extension, private
 from torchplan.operation import Operands
 from torchplan.planning.bench import Bench, aside, timed
+from torchplan.planning.constraints import Constraints
 from torchplan.planning.evidence import Timings, key_of, stored_name
 from torchplan.planning.lookup import is_planned
 from torchplan.planning.solver import Solver
-from torchplan.planning.terms import Terms
 from torchplan.problem import Problem
 from torchplan.report.rows import Row, Uncovered
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
 from torchplan.timing import Trial
-from torchplan.tuning.ledger import Ledger
+from torchplan.tuning.memory_tracker import MemoryTracker
 from torchplan.units import format_shape
 
 _REPEATS = 3
@@ -41,8 +41,8 @@ class Recorder(Observer):
     tuned = False  # the model's plan has choices, so that a problem without one is a miss
 
     def __init__(self, kernels: bool) -> None:
-        self.ledger: Ledger | None = None  # in the pass that counts memory
-        self.prospects: Prospects | None = None
+        self.tracker: MemoryTracker | None = None  # in the pass that counts memory
+        self.estimates: Estimates | None = None
         self._timings = Timings()
         self.rows: dict[tuple[Any, ...], Row] = {}
         self.fallbacks: Counter[tuple[str, str]] = Counter()  # in the current pass
@@ -89,26 +89,30 @@ class Recorder(Observer):
                 self._add_rows(key, layer, step, operands)
         timed_key = (*key, "forward") if problem.direction == "backward" else key
         timing = self._timing(timed_key, problem.device, step.solver)
-        row, trial = self.rows[timed_key], Terms().screen(step.candidate, problem)
+        row, trial = self.rows[timed_key], Constraints().screen(step.candidate, problem)
 
         def solver(*operands: Any) -> Any:
-            if self.ledger is None:
+            if self.tracker is None:
                 return timing(*operands)
-            with self.ledger.call(layer.name, trial):
+            with self.tracker.call(layer.name, trial):
                 result = timing(*operands)
-            self.ledger.add(result, operands)
-            row.memory = max(row.memory or 0, self.ledger.alive + (trial.workspace or 0))
+            self.tracker.add(result, operands)
+            row.memory = max(row.memory or 0, self.tracker.alive + (trial.workspace or 0))
             return result
 
         return solver
 
     def _add_rows(self, key: tuple[Any, ...], layer: Layer, step: Step, operands: Operands) -> None:
-        problem, candidate, terms = step.problem, step.candidate, layer.terms(step.problem)
+        problem, candidate, constraints = (
+            step.problem,
+            step.candidate,
+            layer.constraints(step.problem),
+        )
         benches: list[Bench] = []
 
         def bench() -> Bench:
             if not benches:
-                benches.append(Bench(problem, step.conditions, operands, terms))
+                benches.append(Bench(problem, step.conditions, operands, constraints))
             return benches[0]
 
         row = _row(
@@ -116,7 +120,7 @@ class Recorder(Observer):
             problem,
             candidate.name,
             candidate.backend(problem),
-            pin=terms.pin,
+            pin=constraints.pin,
             held=step.conditions.hold_output,
             fused=step.conditions.fuse,
             deterministic=candidate.is_deterministic(problem),
@@ -135,12 +139,12 @@ class Recorder(Observer):
             )
         elif problem.dtype == "float32" and not candidate.native:
             row.precision = accuracy.float32_precision(OPERATIONS[problem.op].kind, problem.device)
-        if self.prospects and not terms.pin:
-            self.prospects.look_at(row, layer, step, operands, bench)
+        if self.estimates and not constraints.pin:
+            self.estimates.look_at(row, layer, step, operands, bench)
         if not row.deterministic:
             call = f"{problem.op} {problem.direction} on {row.backend}"
             self.uncovered.add(Uncovered(layer.name, call, problem.device))
-        if terms.rules.deterministic:
+        if constraints.rules.deterministic:
             row.determinism_cost = _determinism_cost(row, step, bench)
         backward_kernels = None
         if self._kernels is not None:
@@ -195,7 +199,7 @@ class Recorder(Observer):
         key = (layer.name, problem, FUSED)
         self._calls[key] += calls
         if key not in self.rows:
-            trials = [Trial(FUSED), *layer.terms(problem).screen_all(problem)]
+            trials = [Trial(FUSED), *layer.constraints(problem).screen_all(problem)]
             self.rows[key] = _row(
                 layer, problem, FUSED, FUSED, candidates=trials, deterministic=True
             )
@@ -239,7 +243,7 @@ def _note(layer: Layer, step: Step, operands: Operands, backward: bool, tuned: b
     if (
         layer.plan.exact
         and step.problem.direction == "forward"
-        and not layer.terms(step.problem).pin
+        and not layer.constraints(step.problem).pin
     ):
         how = "on plain sums of products" if OPERATIONS[step.problem.op].kind == "conv" else ""
         said.append(f"{how or 'not as stock runs it'}, because {layer.plan.exact}")
@@ -257,7 +261,7 @@ def _note(layer: Layer, step: Step, operands: Operands, backward: bool, tuned: b
 
 
 def _miss_note(layer: Layer, step: Step) -> str:
-    if is_planned(layer.plan, step.problem) or layer.terms(step.problem).pin:
+    if is_planned(layer.plan, step.problem) or layer.constraints(step.problem).pin:
         return ""
     return MISS + ": the nearest choice" * (step.candidate.name != STOCK)
 
@@ -269,14 +273,14 @@ def _rivals(step: Step) -> list[Candidate[Any]]:
 
 
 def _trials(layer: Layer, step: Step, bench: Callable[[], Bench], timings: Timings) -> list[Trial]:
-    """What the terms say of each candidate now, with what is known from running it."""
+    """What the constraints say of each candidate now, with what is known from running it."""
     problem, rivals = step.problem, _rivals(step)
     raced = layer.races[problem].trials if problem in layer.races else []
     checked = {trial.name: trial for trial in [*layer.checked(problem), *raced]}
-    terms = layer.terms(problem)
+    constraints = layer.constraints(problem)
     if step.choice.narrow or layer.settings.bound:
-        terms = terms._replace(narrow=frozenset(NARROW))
-    trials = [terms.screen(candidate, problem) for candidate in rivals]
+        constraints = constraints._replace(narrow=frozenset(NARROW))
+    trials = [constraints.screen(candidate, problem) for candidate in rivals]
     for candidate, trial in zip(rivals, trials, strict=True):
         if known := checked.get(trial.name):
             trial.seconds, trial.error = known.seconds, known.error

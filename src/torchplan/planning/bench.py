@@ -20,11 +20,11 @@ from torchplan.native import memory, private
 from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.native.denormals import flushing
 from torchplan.operation import Bilinear, Judge, Operands
+from torchplan.planning.constraints import Constraints
 from torchplan.planning.evidence import attempt_of
 from torchplan.planning.fusing import Epilogue
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.planning.terms import Terms
 from torchplan.problem import Problem
 from torchplan.timing import Conditions, Trial
 
@@ -105,10 +105,10 @@ class Bench:
         problem: Problem,
         conditions: Conditions,
         operands: Operands,
-        terms: Terms,
+        constraints: Constraints,
         packer: Packer | None = None,
     ) -> None:
-        self.problem, self.conditions, self.terms = problem, conditions, terms
+        self.problem, self.conditions, self.constraints = problem, conditions, constraints
         self._operation, self._given, self._given_packer = OPERATIONS[problem.op], operands, packer
         self._packed: dict[str, Tensor] = {}
         self._packing_seconds = 0.0
@@ -116,7 +116,9 @@ class Bench:
         self._kernels: dict[str, Kernel] = {}
         self._solvers: dict[str, Solver] = {}
         self._stock_result: Any = None
-        self._frugal = terms.room is not None  # it keeps nothing of one candidate for the next
+        self._frugal = (
+            constraints.room is not None
+        )  # it keeps nothing of one candidate for the next
         self.first_runs: dict[str, float] = {}  # of those checked: seconds without packing
 
     @cached_property
@@ -127,15 +129,15 @@ class Bench:
                 f"{self.problem} is new, and no candidate can be checked while a CUDA graph is "
                 "captured. Run the model once on such an input before the capture."
             )
-        rehearsal, flushed = (
-            self._operation.rehearsal(self.problem, self._given),
+        operands, flushed = (
+            self._operation.trial_operands(self.problem, self._given),
             self.conditions.flush_denormals,
         )
         # The others may be masks, variances or indices.
-        data = len(rehearsal) if isinstance(self._operation, Bilinear) else 1
+        data = len(operands) if isinstance(self._operation, Bilinear) else 1
         return tuple(
             _telling(each, at, flushed) if at < data else _detached(each)
-            for at, each in enumerate(rehearsal)
+            for at, each in enumerate(operands)
         )
 
     @cached_property
@@ -151,7 +153,7 @@ class Bench:
 
     def on_copies(self) -> "Bench":
         operands = tuple(map(_copied, self._operands))
-        twin = Bench(self.problem, self.conditions, self._given, self.terms)
+        twin = Bench(self.problem, self.conditions, self._given, self.constraints)
         twin._operands = operands
         return twin
 
@@ -267,7 +269,7 @@ class Bench:
         operands = tuple(map(_copied, self._operands)) if guarded else self._operands
         judge, tolerance = (
             self._judge or (lambda _: 0.0),
-            self.terms.tolerance(self.problem, candidate),
+            self.constraints.tolerance(self.problem, candidate),
         )
         try:
             self._packing_seconds = 0.0
@@ -306,9 +308,9 @@ class Bench:
             trial.error = max(trial.error or 0.0, difference - its_error)
 
     def _as_good_as_stock(self, candidate: Candidate[Any], error: float) -> bool:
-        if self.terms.rules.tolerance is not None:
+        if self.constraints.rules.tolerance is not None:
             return False
-        limit = min(_ILL_CONDITIONED * self.terms.tolerance(self.problem), _NEVER_RIGHT)
+        limit = min(_ILL_CONDITIONED * self.constraints.tolerance(self.problem), _NEVER_RIGHT)
         if error > limit or candidate.name == STOCK:
             return error <= limit
         return error <= 2 * self._stock_error
@@ -316,7 +318,7 @@ class Bench:
     @cached_property
     def _stock_error(self) -> float:
         stock = stock_for(self.problem)
-        able = screen_one(self.terms._replace(pin=None), stock, self.problem).status == "ok"
+        able = screen_one(self.constraints._replace(pin=None), stock, self.problem).status == "ok"
         return self._judge(self._run(stock, self._operands)[1]) if able and self._judge else 0.0
 
 
@@ -338,7 +340,7 @@ def _copied(operand: Any) -> Any:
 
 
 def _breach(result: Any, given: Operands, original: Operands) -> str:
-    """How a user's kernel broke the terms that no value shows."""
+    """How a user's kernel broke the rules that no value shows."""
     pairs = [pair for pair in zip(given, original, strict=True) if isinstance(pair[0], Tensor)]
     if any(accuracy.relative_error(*pair) for pair in pairs):
         return "wrote to one of its operands"

@@ -7,8 +7,8 @@ from typing import Any
 from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.choice import Choice, LayerPlan
+from torchplan.planning.constraints import Constraints
 from torchplan.planning.screening import screen
-from torchplan.planning.terms import Terms
 from torchplan.problem import Problem
 
 _FAR = math.log(4)
@@ -32,8 +32,8 @@ def nearest_problem(plan: LayerPlan, problem: Problem) -> Problem | None:
     return min((it for it in alike if problem.distance(it) == least), key=repr, default=None)
 
 
-def nearest_choice(plan: LayerPlan, problem: Problem, terms: Terms) -> Choice | None:
-    """At a far other size, the winner may hand over to a successor that the terms let in."""
+def nearest_choice(plan: LayerPlan, problem: Problem, constraints: Constraints) -> Choice | None:
+    """At a far other size, the winner may hand over to a successor that the constraints let in."""
     known = nearest_problem(plan, problem)
     if known is None:
         return None
@@ -41,25 +41,27 @@ def nearest_choice(plan: LayerPlan, problem: Problem, terms: Terms) -> Choice | 
     if problem.distance(known) > _FAR:
         names = OPERATIONS[problem.op].successors(choice.candidate, known, problem)
         for successor in (each for name in names for each in candidates_for(problem, name)):
-            if terms.screen(successor, problem).status == "ok":
+            if constraints.screen(successor, problem).status == "ok":
                 return choice.with_candidate(successor.name)
     return choice
 
 
-def room_for(plan: LayerPlan, problem: Problem, terms: Terms, max_memory: int) -> int:
+def room_for(plan: LayerPlan, problem: Problem, constraints: Constraints, max_memory: int) -> int:
     """What the plan set aside for the call at the closest size, or else the least that will do."""
     known = nearest_problem(plan, problem)
     chosen = candidates_for(known, plan.choices[known].candidate) if known else []
-    planned = Terms().screen(chosen[0], known).footprint if known and chosen else 0
-    planned += 0 if known == problem and not terms.pin else max_memory // _LEEWAY
-    terms = terms._replace(pin=None)
-    if known == problem and chosen and terms.screen(chosen[0], problem).status == "ok":
+    planned = Constraints().screen(chosen[0], known).footprint if known and chosen else 0
+    planned += 0 if known == problem and not constraints.pin else max_memory // _LEEWAY
+    constraints = constraints._replace(pin=None)
+    if known == problem and chosen and constraints.screen(chosen[0], problem).status == "ok":
         return planned  # without listing its rivals, which for cuDNN is a search
-    able = [it for it in screen(terms, problem) if it.status == "ok"]
+    able = [it for it in screen(constraints, problem) if it.status == "ok"]
     return max(min((trial.footprint for trial in able), default=0), planned)
 
 
-def preferences(problem: Problem, terms: Terms, wanted: str) -> Iterator[Candidate[Any]]:
+def preferences(
+    problem: Problem, constraints: Constraints, wanted: str
+) -> Iterator[Candidate[Any]]:
     """Every candidate: those that answer to `wanted`, then stock, then the rest."""
     yield from candidates_for(problem, wanted)
-    yield from (each for each in terms.candidates(problem) if not each.answers_to(wanted))
+    yield from (each for each in constraints.candidates(problem) if not each.answers_to(wanted))

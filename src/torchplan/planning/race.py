@@ -44,8 +44,8 @@ def race(
     Nothing starts after the `deadline`. Candidates that err by more than `ceiling` are barred.
     """
     problem, shared = bench.problem, not bench.has_denormals
-    trials = screen(bench.terms, problem)
-    everyone = list(zip(bench.terms.candidates(problem), trials, strict=True))
+    trials = screen(bench.constraints, problem)
+    everyone = list(zip(bench.constraints.candidates(problem), trials, strict=True))
     _bar_hopeless(bench, everyone)
     entrants = [entrant for entrant in everyone if entrant[1].status == "ok"]
     key = key_of(problem, bench.conditions, bench.has_narrow_weights)
@@ -85,7 +85,7 @@ def _cost_of_a_cut(problem: Problem) -> float:
 
 def _overrule_stock(bench: Bench, entrants: list[Entrant], stock: Trial) -> None:
     """Stock may miss the tolerance by the data's fault, but not if another is well within it."""
-    tolerance = bench.terms.tolerance(bench.problem)
+    tolerance = bench.constraints.tolerance(bench.problem)
     if stock.status != "ok" or (stock.error or 0.0) <= tolerance:
         return
     for candidate, trial in entrants:
@@ -93,7 +93,7 @@ def _overrule_stock(bench: Bench, entrants: list[Entrant], stock: Trial) -> None
             bench.check(candidate, trial)
     rivals = [trial for _, trial in entrants if trial.status == "ok"]
     if any((trial.error or 0.0) <= tolerance / _WELL_WITHIN for trial in rivals):
-        for trial in (it for it in rivals if it.name not in bench.terms.narrow):
+        for trial in (it for it in rivals if it.name not in bench.constraints.narrow):
             if trial.error and trial.error > tolerance:
                 trial.reject("wrong", too_far(trial.error, tolerance))
 
@@ -104,9 +104,11 @@ def _bar_hopeless(bench: Bench, everyone: list[Entrant]) -> None:
     arriving: Layout = "channels_last" if follows else problem.layout
 
     def doubt_about(candidate: Candidate[Any], trial: Trial) -> str:
-        if candidate.hoards and (bench.terms.room is not None or trial.scratch > _HARMLESS_HOARD):
+        if candidate.hoards and (
+            bench.constraints.room is not None or trial.scratch > _HARMLESS_HOARD
+        ):
             return f"it would never give back {format_size(trial.scratch)}"
-        if candidate.name in bench.terms.narrow:  # it has a chance at some size
+        if candidate.name in bench.constraints.narrow:  # it has a chance at some size
             return ""
         return candidate.hopeless(problem, arriving)
 
@@ -150,7 +152,7 @@ def _rounds(bench: Bench, entrants: list[Entrant], deadline: float) -> dict[str,
     running = [it for it in entrants if first_runs[it[1].name] <= hopeless]
     samples: dict[str, list[float]] = {trial.name: [] for _, trial in running}
     spent = 0.0
-    for number, cut in enumerate(_PATIENT if bench.terms.narrow else _CUTS):
+    for number, cut in enumerate(_PATIENT if bench.constraints.narrow else _CUTS):
         expected = sum(min(samples[t.name], default=first_runs[t.name]) for _, t in running)
         if time.perf_counter() + expected > deadline:
             break

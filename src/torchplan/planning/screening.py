@@ -5,7 +5,7 @@ from typing import Any
 
 from torchplan import machine
 from torchplan.candidate import Candidate
-from torchplan.planning.terms import Terms, over_limit
+from torchplan.planning.constraints import Constraints, over_limit
 from torchplan.problem import Problem
 from torchplan.timing import Trial
 
@@ -15,27 +15,27 @@ _MUCH_WORK = {"cpu": 1e11, "cuda": 1e14}  # operations: seconds, even at the pro
 _FAR_MORE = 30
 
 
-def screen(terms: Terms, problem: Problem) -> list[Trial]:
-    """A trial for each of `terms.candidates(problem)`, under the terms and the default limits."""
-    trials = terms.screen_all(problem)
-    if terms.rules.max_workspace is None:
-        _bar_spendthrifts(problem, trials)
-    _bar_sluggards(terms, problem, trials)
+def screen(constraints: Constraints, problem: Problem) -> list[Trial]:
+    """A trial for each candidate, under the constraints and the default limits."""
+    trials = constraints.screen_all(problem)
+    if constraints.rules.max_workspace is None:
+        _bar_large_workspaces(problem, trials)
+    _bar_excess_work(constraints, problem, trials)
     return trials
 
 
-def screen_one(terms: Terms, candidate: Candidate[Any], problem: Problem) -> Trial:
+def screen_one(constraints: Constraints, candidate: Candidate[Any], problem: Problem) -> Trial:
     """The others are looked at only if this one needs much."""
-    trial = terms.screen(candidate, problem)
+    trial = constraints.screen(candidate, problem)
     if trial.status != "ok" or (
         (trial.workspace or 0) <= _SMALL_WORKSPACE
         and candidate.work(problem) <= _MUCH_WORK.get(problem.device, math.inf)
     ):
         return trial
-    return next((each for each in screen(terms, problem) if each.name == trial.name), trial)
+    return next((each for each in screen(constraints, problem) if each.name == trial.name), trial)
 
 
-def _bar_spendthrifts(problem: Problem, trials: list[Trial]) -> None:
+def _bar_large_workspaces(problem: Problem, trials: list[Trial]) -> None:
     eligible = [trial for trial in trials if trial.status == "ok"]
     needs = [trial.workspace or 0 for trial in eligible]
     if max(needs, default=0) <= _SMALL_WORKSPACE:
@@ -47,8 +47,8 @@ def _bar_spendthrifts(problem: Problem, trials: list[Trial]) -> None:
             trial.reject("barred", over_limit(need, limit, "the default limit"))
 
 
-def _bar_sluggards(terms: Terms, problem: Problem, trials: list[Trial]) -> None:
-    pairs = zip(terms.candidates(problem), trials, strict=True)
+def _bar_excess_work(constraints: Constraints, problem: Problem, trials: list[Trial]) -> None:
+    pairs = zip(constraints.candidates(problem), trials, strict=True)
     work = [(trial, it.work(problem)) for it, trial in pairs if trial.status == "ok"]
     least = max(min((amount for _, amount in work), default=0), 1)
     for trial, amount in work:

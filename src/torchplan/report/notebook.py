@@ -25,7 +25,7 @@ def _unfolding(summary: str, lines: list[str]) -> str:
 
 def _group(group: table.Group, names: Names) -> str:
     row, layers = table.costliest(group), list(dict.fromkeys(each.layer for each in group))
-    story = [f"{trial.name}: {table.verdict(trial)}" for trial in row.candidates]
+    story = [f"{trial.name}: {table.summary_of(trial)}" for trial in row.candidates]
     if any(each.problem != row.problem for each in group):
         story.insert(0, f"At {row.problem}:")
     cells = [

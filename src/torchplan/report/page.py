@@ -35,7 +35,8 @@ def _before(row: Row) -> float | None:
 def _story(row: Row) -> Iterator[str]:
     for trial in sorted(row.candidates, key=lambda it: (it.status != "ok", it.seconds or 1e9)):
         style = ' class="chosen"' * (trial.name == row.ran)
-        yield f"<tr{style}><td>{_text(trial.name)}</td><td>{_text(table.verdict(trial))}</td></tr>"
+        name, summary = _text(trial.name), _text(table.summary_of(trial))
+        yield f"<tr{style}><td>{name}</td><td>{summary}</td></tr>"
     facts = {
         "pinned to": row.pin,
         "precision": row.precision,

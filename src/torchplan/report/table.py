@@ -76,7 +76,7 @@ def gain(group: Group) -> str:
     return f"{sum(ratio * seconds for ratio, seconds in known) / total:.1f}x" if known else ""
 
 
-def verdict(trial: Trial) -> str:
+def summary_of(trial: Trial) -> str:
     if trial.status != "ok":
         return f"{trial.status}: {'; '.join(trial.reasons)}"
     facts = [
@@ -129,8 +129,8 @@ def _story(group: Group) -> Iterator[str]:
             continue
         family = trial.name.partition(".")[0]
         kin = [t for t in row.candidates if t.name.partition(".")[0] == family]
-        alike = len(kin) > 1 and trial.name != row.ran and len({*map(verdict, kin)}) == 1
-        lines.append((f"{family}.*" if alike else trial.name, verdict(trial)))
+        alike = len(kin) > 1 and trial.name != row.ran and len({*map(summary_of, kin)}) == 1
+        lines.append((f"{family}.*" if alike else trial.name, summary_of(trial)))
     for name, text in dict.fromkeys(lines):
         label = f"   {'*' if name == row.ran else ' '} {printable(name):<22} "
         if len(label) > len(_UNDER_NAME):  # whole, to be copied into a pin

@@ -87,7 +87,7 @@ def _begin(ctx: Any, passes: Passes, direction: Direction, operands: Operands) -
 def _whole(result: Tensor) -> Tensor:
     """Autograd forbids in-place changes to a view that a Function returns."""
     whole = result.detach()
-    whole.__dict__.update(result.__dict__)  # what a survey has noted on it
+    whole.__dict__.update(result.__dict__)  # what a first pass has noted on it
     return whole
 
 

@@ -13,7 +13,7 @@ from torchplan.errors import RuleError
 from torchplan.native import private
 from torchplan.native.layout import relayout
 from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options, Unary
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.problem import Problem
 from torchplan.runtime import fallback
 from torchplan.runtime.autograd import BilinearForward, Passes, UnaryForward

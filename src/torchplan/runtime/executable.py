@@ -17,7 +17,7 @@ from torchplan.graph.partition import WHY, partition
 from torchplan.graph.rewrite import RESPELT
 from torchplan.graph.training import FUSED_LAYER, TRAINED
 from torchplan.operation import Bilinear, Dispatch
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.fused import FusedLayer
 from torchplan.runtime.layer import Layer
@@ -62,22 +62,24 @@ class Layers:
         if isinstance(operation, Bilinear):
             return name in self._dispatchers and not self.objection_in(name, node)
         op = operation.name if operation else "conv2d"
-        terms = [Terms.about(layer.plan, layer.settings, op, it) for it in ("forward", "backward")]
-        pins = {it.pin for it in terms} - {None, FUSED} if operation else set()
+        constraints = [
+            Constraints.about(layer.plan, layer.settings, op, it) for it in ("forward", "backward")
+        ]
+        pins = {it.pin for it in constraints} - {None, FUSED} if operation else set()
         return not (self.objection_in(name, node) or pins)
 
     def objection_in(self, name: str, node: Node) -> str:
         layer, operation = self._layers[name], OPERATION_OF.get(node.target)  # type: ignore[arg-type]
         op = operation.name if operation else "conv2d"
-        terms = Terms.about(layer.plan, layer.settings, op, "forward")
+        constraints = Constraints.about(layer.plan, layer.settings, op, "forward")
         if self.root.observer and self.root.observer.cuts_programs:
             return "each call is watched"
-        if terms.excludes_fusion():
+        if constraints.excludes_fusion():
             return "fusion is excluded"
         if node.meta.get(RESPELT) and operation and not layer.plans(op):
             return "the plan is from before such calls were planned"
         chooses = operation is None or operation.kind in ("conv", "linear", "pool", "attention")
-        return "" if chooses or not terms.pin else f"it is pinned to {terms.pin}"
+        return "" if chooses or not constraints.pin else f"it is pinned to {constraints.pin}"
 
     def host_call(self, node: Node) -> Callable[..., Any] | None:
         """What makes a torch call, unless that can be made as it is."""

@@ -23,6 +23,7 @@ from torchplan.native.denormals import flushing
 from torchplan.operation import Bilinear, Operands, Operation
 from torchplan.planning import race
 from torchplan.planning.bench import Bench, aside
+from torchplan.planning.constraints import Constraints, name_layer, pin_applies
 from torchplan.planning.evidence import Timings
 from torchplan.planning.lookup import (
     is_planned,
@@ -33,7 +34,6 @@ from torchplan.planning.lookup import (
 )
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.planning.terms import Terms, name_layer, pin_applies
 from torchplan.problem import GRADIENTS, Problem
 from torchplan.runtime.observer import Arrival, Observer, Step
 from torchplan.runtime.packed import PackedWeights
@@ -71,13 +71,15 @@ class Layer:
         self._passed: Counter[tuple[Any, ...]] = Counter()  # checks, by the class of their size
         self._checks: dict[tuple[Any, ...], Trial] = {}
 
-    def terms(self, problem: Problem) -> Terms:
-        terms = Terms.about(self.plan, self.settings, problem.op, problem.direction)
+    def constraints(self, problem: Problem) -> Constraints:
+        constraints = Constraints.about(self.plan, self.settings, problem.op, problem.direction)
         if self.rooms is not None:
-            return terms._replace(room=self.rooms.get(problem))
+            return constraints._replace(room=self.rooms.get(problem))
         if self.settings.max_memory is None:
-            return terms
-        return terms._replace(room=room_for(self.plan, problem, terms, self.settings.max_memory))
+            return constraints
+        return constraints._replace(
+            room=room_for(self.plan, problem, constraints, self.settings.max_memory)
+        )
 
     def pinned_away(self, operation: Operation[Any] | None = None) -> bool:
         """Whether a pin asks for something other than stock PyTorch."""
@@ -124,20 +126,27 @@ class Layer:
 
     def surely_stock(self, problem: Problem) -> bool:
         """Whether it is known without operands that stock PyTorch gets the problem."""
-        terms = self.terms(problem)
-        if self.observer or terms.rules.flush_denormals or self._would_tune(problem, terms):
+        constraints = self.constraints(problem)
+        if (
+            self.observer
+            or constraints.rules.flush_denormals
+            or self._would_tune(problem, constraints)
+        ):
             return False
         try:
-            return self._pick(problem, terms, self._planned(problem, terms), None).name == STOCK
+            return (
+                self._pick(problem, constraints, self._planned(problem, constraints), None).name
+                == STOCK
+            )
         except (PlanError, RuleError):
-            if terms.pin:
+            if constraints.pin:
                 raise
             return False  # that is for the backward pass to raise, if there is one
 
     def absorbs(self) -> bool:
         """Whether its batch norms may become part of another kernel."""
-        terms = Terms.about(self.plan, self.settings, "batch_norm", "forward")
-        return terms.pin is None and terms.allows_fusion()
+        constraints = Constraints.about(self.plan, self.settings, "batch_norm", "forward")
+        return constraints.pin is None and constraints.allows_fusion()
 
     def limits_memory(self) -> bool:
         rules = (self.settings.rules, *self.plan.rules.values())
@@ -148,14 +157,14 @@ class Layer:
     def fuses(self) -> bool:
         """Calls on a held result are fused too, by a graph or a compiler."""
         return any(pin.candidate == FUSED for pin in self.plan.pins) or any(
-            choice.wants_program() and self.terms(problem).allows_fusion()
+            choice.wants_program() and self.constraints(problem).allows_fusion()
             for problem, choice in self.plan.choices.items()
         )
 
     def may_fuse(self, problem: Problem) -> bool:
         widens = problem.op == "linear" and problem.itemsize == 2 and not self.limits_memory()
         ours = problem.device == "cpu" and (problem.dtype == "float32" or widens)
-        return ours and not problem.changing_weights and self.terms(problem).allows_fusion()
+        return ours and not problem.changing_weights and self.constraints(problem).allows_fusion()
 
     def wants_graph(self) -> bool:
         """Whether it has a part in a program, if a module around it is captured."""
@@ -170,7 +179,7 @@ class Layer:
             "float32",
         ) and problem.direction in GRADIENTS
         weighted = isinstance(OPERATIONS[problem.op], Bilinear) and len(problem.input) < 5
-        return ours and weighted and self.terms(problem.towards("forward")).allows_fusion()
+        return ours and weighted and self.constraints(problem.towards("forward")).allows_fusion()
 
     def wants_training_graph(self) -> bool:
         choices = self.plan.choices.items() if self.settings.capture else ()
@@ -184,12 +193,12 @@ class Layer:
         )
 
     def conditions(self, problem: Problem, arrival: Arrival, choice: Choice) -> Conditions:
-        """As much of a choice's holding as the call and the terms allow."""
-        operation, terms = OPERATIONS[problem.op], self.terms(problem)
+        """As much of a choice's holding as the call and the constraints allow."""
+        operation, constraints = OPERATIONS[problem.op], self.constraints(problem)
         in_graph, holds = arrival.fuse is not None, arrival.may_hold
         if problem.direction not in GRADIENTS:  # which lie as the tensors that they belong to
             able = problem.layout == "contiguous" and operation.holdable(problem)
-            wanted = (choice.hold and terms.pin != STOCK) or terms.pin == FUSED
+            wanted = (choice.hold and constraints.pin != STOCK) or constraints.pin == FUSED
             wanted |= arrival.held_input and operation.passes_layout(problem)
             holds = able and (
                 (holds or wanted or bool(arrival.fuse)) if in_graph else holds and wanted
@@ -199,7 +208,7 @@ class Layer:
             hold_output=holds,
             fuse=arrival.fuse or (),
             in_graph=in_graph,
-            flush_denormals=bool(terms.rules.flush_denormals) and problem.device == "cpu",
+            flush_denormals=bool(constraints.rules.flush_denormals) and problem.device == "cpu",
             cold_weights=self.cold_weights and isinstance(operation, Bilinear),
         )
 
@@ -208,25 +217,28 @@ class Layer:
         with aside(), torch.cuda.device_of(operands[0]):
             if not (self.plan.exact or (problem.device == "cuda" and is_capturing())):
                 self.plan.exact = OPERATIONS[problem.op].counts(problem, operands)
-            terms = self.terms(problem)
+            constraints = self.constraints(problem)
             if self.observer:
                 choice = self.observer.choose(self, problem, arrival, operands)
-            elif self._would_tune(problem, terms):
-                advice = nearest_choice(self.plan, problem, terms) or Choice()
+            elif self._would_tune(problem, constraints):
+                advice = nearest_choice(self.plan, problem, constraints) or Choice()
                 choice = self.tune(problem, arrival, advice, operands, Timings())
                 while len(self.races) > _MOST_RACES:
                     del self.races[next(iter(self.races))]
-            choice = choice or self._planned(problem, terms)
+            choice = choice or self._planned(problem, constraints)
             conditions, packer = self.conditions(problem, arrival, choice), self.packer(problem)
             if conditions.in_graph:
-                choice = self._in_program(problem, terms, choice)
+                choice = self._in_program(problem, constraints, choice)
             if choice.narrow and arrival.infers:
-                terms = terms._replace(narrow=frozenset([choice.narrow]))
+                constraints = constraints._replace(narrow=frozenset([choice.narrow]))
             candidate = self._pick(
-                problem, terms, choice, lambda: Bench(problem, conditions, operands, terms, packer)
+                problem,
+                constraints,
+                choice,
+                lambda: Bench(problem, conditions, operands, constraints, packer),
             )
             kernel = prepare(candidate, problem, conditions)
-            if candidate.name in terms.narrow:
+            if candidate.name in constraints.narrow:
                 kernel = self._minding_weights(kernel, problem)
             solver = make_solver(candidate, kernel, problem, conditions, operands, packer)
         if conditions.flush_denormals:
@@ -288,32 +300,32 @@ class Layer:
             else kernel
         )
 
-    def _in_program(self, problem: Problem, terms: Terms, choice: Choice) -> Choice:
+    def _in_program(self, problem: Problem, constraints: Constraints, choice: Choice) -> Choice:
         """Stock's pooling and attention never gain what it costs to leave a program for them."""
         ours = _IN_PROGRAMS.get(OPERATIONS[problem.op].kind)
-        free = choice.candidate == STOCK and not terms.pin
+        free = choice.candidate == STOCK and not constraints.pin
         planned = problem in self.plan.choices or self.settings.on_miss != "stock"
         return choice.with_candidate(ours) if ours and free and planned else choice
 
     def keeps(self, step: Step, problem: Problem) -> bool:
         """Whether a graph's call at other sizes goes to the same candidate, with no race first."""
-        terms = self.terms(problem)
-        if self.observer or self._would_tune(problem, terms):
+        constraints = self.constraints(problem)
+        if self.observer or self._would_tune(problem, constraints):
             return False
-        choice = self._in_program(problem, terms, self._planned(problem, terms))
+        choice = self._in_program(problem, constraints, self._planned(problem, constraints))
         if step.candidate.name == choice.narrow:
-            terms = terms._replace(narrow=frozenset([choice.narrow]))
-        return self._pick(problem, terms, choice, None).name == step.candidate.name
+            constraints = constraints._replace(narrow=frozenset([choice.narrow]))
+        return self._pick(problem, constraints, choice, None).name == step.candidate.name
 
     def is_right(self, step: Step, problem: Problem, operands: Operands) -> bool:
         """Whether a step's candidate is so on another problem too, if it takes that."""
-        terms = self.terms(problem)._replace(narrow=frozenset([step.candidate.name]))
+        constraints = self.constraints(problem)._replace(narrow=frozenset([step.candidate.name]))
         conditions = Conditions(in_graph=True)
-        trial = terms.screen(step.candidate, problem)
+        trial = constraints.screen(step.candidate, problem)
         if trial.status != "ok":
             return True
         with aside():
-            Bench(problem, conditions, operands, terms, self.packer(problem)).check(
+            Bench(problem, conditions, operands, constraints, self.packer(problem)).check(
                 step.candidate, trial
             )
         return trial.status == "ok"
@@ -333,8 +345,11 @@ class Layer:
         **limits: float,
     ) -> Choice:
         """`advice` says whether to hold the result."""
-        terms, conditions = self.terms(problem), self.conditions(problem, arrival, advice)
-        trials = race.race(Bench(problem, conditions, operands, terms), timings, **limits)
+        constraints, conditions = (
+            self.constraints(problem),
+            self.conditions(problem, arrival, advice),
+        )
+        trials = race.race(Bench(problem, conditions, operands, constraints), timings, **limits)
         best = race.winner(trials)
         passes = conditions.held_input and OPERATIONS[problem.op].passes_layout(problem)
         hold = conditions.hold_output and not passes and problem.direction not in GRADIENTS
@@ -345,7 +360,7 @@ class Layer:
         choice = choice.narrowed(advice.narrow)
         for trial in trials:
             if trial.error is not None:
-                self._remember(problem, conditions, terms, trial)
+                self._remember(problem, conditions, constraints, trial)
         self.races[problem] = Race(trials, choice)
         self.plan.choices[problem] = choice
         return choice
@@ -354,57 +369,71 @@ class Layer:
         """How candidates did when they were first used on the problem."""
         return [trial for key, trial in self._checks.items() if key[0] == problem]
 
-    def _would_tune(self, problem: Problem, terms: Terms) -> bool:
+    def _would_tune(self, problem: Problem, constraints: Constraints) -> bool:
         return self.settings.on_miss == "tune" and not is_planned(self.plan, problem)
 
-    def _planned(self, problem: Problem, terms: Terms) -> Choice:
+    def _planned(self, problem: Problem, constraints: Constraints) -> Choice:
         if choice := self.plan.choices.get(problem):
             return choice
         on_miss = "nearest" if is_planned(self.plan, problem) else self.settings.on_miss
-        if on_miss == "error" and not terms.pin and not self.observer:
+        if on_miss == "error" and not constraints.pin and not self.observer:
             hint = " For inference, turn gradients off." * (problem.direction != "forward")
             raise PlanError(
                 f"The plan has no choice for {problem} in {name_layer(self.name)}, and on_miss is "
                 f"'error'. Tune with an example like this call, or use on_miss='nearest'.{hint}"
             )
-        nearest = None if on_miss == "stock" else nearest_choice(self.plan, problem, terms)
+        nearest = None if on_miss == "stock" else nearest_choice(self.plan, problem, constraints)
         return nearest or Choice()
 
     def _pick(
-        self, problem: Problem, terms: Terms, choice: Choice, bench: Callable[[], Bench] | None
+        self,
+        problem: Problem,
+        constraints: Constraints,
+        choice: Choice,
+        bench: Callable[[], Bench] | None,
     ) -> Candidate[Any]:
-        """The first candidate in order of preference that the terms let in and that is right."""
-        if terms.narrow and (narrow := self._narrow(problem, terms, choice.narrow, bench)):
+        """The most preferred candidate that the constraints let in and that is right."""
+        if constraints.narrow and (
+            narrow := self._narrow(problem, constraints, choice.narrow, bench)
+        ):
             return narrow
-        stock, terms = stock_for(problem), terms._replace(narrow=frozenset())
-        unbound = not (terms.pin or terms.rules.can_bar_stock()) and terms.room is None
+        stock, constraints = stock_for(problem), constraints._replace(narrow=frozenset())
+        unbound = (
+            not (constraints.pin or constraints.rules.can_bar_stock()) and constraints.room is None
+        )
         guessed = self.settings.on_miss == "nearest" and nearest_problem(
             self.plan, problem
         ) not in (None, problem)
         if choice.candidate == STOCK and unbound and not guessed:
             return stock
         trials: dict[str, Trial] = {}
-        screen = Terms.screen if problem in self.plan.choices else screen_one
-        for candidate in preferences(problem, terms, choice.candidate):
-            trial = trials[candidate.name] = screen(terms, candidate, problem)
+        screen = Constraints.screen if problem in self.plan.choices else screen_one
+        for candidate in preferences(problem, constraints, choice.candidate):
+            trial = trials[candidate.name] = screen(constraints, candidate, problem)
             if trial.status == "ok" and candidate is not stock and bench:
                 trial = trials[candidate.name] = self._check(candidate, trial, bench())
             if trial.status == "ok":
                 return candidate
-            if trial.status in ("failed", "wrong") and not (terms.pin or self.observer):
+            if trial.status in ("failed", "wrong") and not (constraints.pin or self.observer):
                 self.warn_once(
                     f"{self.name} {trial.name}",
                     f"{trial.name} {trial.reasons[0]} on {problem} in {name_layer(self.name)}, "
                     "so another candidate runs. Tune again to settle it.",
                 )
-        raise terms.impasse(f"{problem} in {name_layer(self.name)}", problem, [*trials.values()])
+        raise constraints.impasse(
+            f"{problem} in {name_layer(self.name)}", problem, [*trials.values()]
+        )
 
     def _narrow(
-        self, problem: Problem, terms: Terms, name: str, bench: Callable[[], Bench] | None
+        self,
+        problem: Problem,
+        constraints: Constraints,
+        name: str,
+        bench: Callable[[], Bench] | None,
     ) -> Candidate[Any] | None:
         """Pins and rules overrule it in silence."""
         for candidate in candidates_for(problem, name)[:1]:
-            trial = screen_one(terms, candidate, problem)
+            trial = screen_one(constraints, candidate, problem)
             if trial.status == "ok" and bench:
                 trial = self._check(candidate, trial, bench())
             if trial.status == "ok":
@@ -418,7 +447,7 @@ class Layer:
         return None
 
     def _check(self, candidate: Candidate[Any], trial: Trial, bench: Bench) -> Trial:
-        key = _check_key(bench.problem, bench.conditions, bench.terms, trial.name)
+        key = _check_key(bench.problem, bench.conditions, bench.constraints, trial.name)
         if key in self._checks:
             return self._checks[key]
         alike = (_size_class(bench.problem), *key[1:])
@@ -429,17 +458,17 @@ class Layer:
             trial = checked
         else:  # another thread may have been writing to the weights
             bench.on_copies().check(candidate, trial)
-        self._remember(bench.problem, bench.conditions, bench.terms, trial)
+        self._remember(bench.problem, bench.conditions, bench.constraints, trial)
         self._passed[alike] += 1 if trial.status == "ok" else -sys.maxsize
         return trial
 
     def _remember(
-        self, problem: Problem, conditions: Conditions, terms: Terms, trial: Trial
+        self, problem: Problem, conditions: Conditions, constraints: Constraints, trial: Trial
     ) -> None:
         if len(self._checks) >= _MOST_CHECKS:
             self._checks.clear()
         if trial.status in ("ok", "wrong"):  # others depend on free memory, or on the call
-            self._checks[_check_key(problem, conditions, terms, trial.name)] = trial
+            self._checks[_check_key(problem, conditions, constraints, trial.name)] = trial
 
     def forget_checks(self) -> None:
         self._checks.clear()
@@ -457,7 +486,7 @@ def _size_class(problem: Problem) -> tuple[Any, ...]:
 
 
 def _check_key(
-    problem: Problem, conditions: Conditions, terms: Terms, name: str
+    problem: Problem, conditions: Conditions, constraints: Constraints, name: str
 ) -> tuple[Any, ...]:
     layouts = msgspec.structs.replace(conditions, cold_weights=False)
-    return problem, layouts, name, terms.rules.tolerance
+    return problem, layouts, name, constraints.rules.tolerance

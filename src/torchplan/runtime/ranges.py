@@ -46,6 +46,6 @@ def _kind(call: PlannedCall) -> tuple[Any, ...]:
         str(call.shapes),
         call.step.candidate,
         plan,
-        layer.terms(problem),
+        layer.constraints(problem),
         layer.settings,
     )

@@ -19,7 +19,7 @@ from torchplan.graph.program import Binding, Sized
 from torchplan.graph.sizes import decoded
 from torchplan.native import memory, private
 from torchplan.native.denormals import flushing
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.problem import Shape
 from torchplan.rules import DEFAULT_TOLERANCE
 from torchplan.runtime import caches, turns

@@ -11,14 +11,14 @@ from torchplan.candidates import OPERATIONS, candidates_for, operation_of, stock
 from torchplan.errors import ExampleError
 from torchplan.operation import FLOATS, Operands
 from torchplan.planning.bench import Bench
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
 from torchplan.selftest.cases import cases
 from torchplan.selftest.result import Result
 from torchplan.timing import Conditions, Trial
-from torchplan.tuning.rehearsal import rehearsing
+from torchplan.tuning.trial_runs import trial_runs
 
 Report = Callable[[Result | str], None]  # a text says what is about to run
 
@@ -41,11 +41,11 @@ class _Checker(Observer):
             return
         self._seen.add(problem)
         members = candidates_for(problem, self._family)
-        terms = Terms(narrow=frozenset(it.name for it in members))
-        able = [it for it in members if self._is_able(terms, it, problem)]
+        constraints = Constraints(narrow=frozenset(it.name for it in members))
+        able = [it for it in members if self._is_able(constraints, it, problem)]
         if not able:
             return
-        bench = Bench(problem, Conditions(), operands, terms)
+        bench = Bench(problem, Conditions(), operands, constraints)
         if self._family != STOCK:  # whose result then vouches for every element
             bench.check(stock_for(problem), Trial(STOCK))
         listed = OPERATIONS[problem.op].candidates
@@ -64,8 +64,10 @@ class _Checker(Observer):
         name = candidate.name if listed else candidate.family
         return f"{name} on {OPERATIONS[problem.op].kind} {problem.direction} {problem.dtype}"
 
-    def _is_able(self, terms: Terms, candidate: Candidate[Problem], problem: Problem) -> bool:
-        trial = terms.screen(candidate, problem)
+    def _is_able(
+        self, constraints: Constraints, candidate: Candidate[Problem], problem: Problem
+    ) -> bool:
+        trial = constraints.screen(candidate, problem)
         if trial.status == "failed":
             what = f"{candidate.name} on {problem}"
             self._report(Result(self._device, self._family, "failed", what, trial.reasons[0]))
@@ -95,11 +97,11 @@ def check_family(device: str, family: str, report: Report) -> None:
             try:
                 with (
                     installation.editing(module, keep=False) as layers,
-                    rehearsing(module, layers, [x], backward, keep=False) as rehearsal,
+                    trial_runs(module, layers, [x], backward, keep=False) as runs,
                 ):
-                    rehearsal.run_all()  # stock lacks some operations in some types
-                    rehearsal.install(checker)
-                    rehearsal.run_all()
+                    runs.run_all()  # stock lacks some operations in some types
+                    runs.install(checker)
+                    runs.run_all()
             except ExampleError as error:
                 lacks = isinstance(error.__cause__, NotImplementedError)
                 report(Result(device, family, "skipped" if lacks else "failed", what, str(error)))

@@ -13,11 +13,11 @@ from collections.abc import Mapping
 from torchplan.candidates import OPERATIONS
 from torchplan.errors import RuleError
 from torchplan.operation import ForwardBackward
+from torchplan.planning.constraints import name_layer
 from torchplan.planning.race import winner
-from torchplan.planning.terms import name_layer
 from torchplan.timing import Trial
-from torchplan.tuning.ledger import Ledger
-from torchplan.tuning.survey import CallSite, Usages
+from torchplan.tuning.first_pass import CallSite, Usages
+from torchplan.tuning.memory_tracker import MemoryTracker
 from torchplan.units import format_size
 
 _SAMPLED_CHECK = 8 << 20  # the most that judging a result by samples takes
@@ -32,16 +32,22 @@ class Allocation:
     """`leanest` is what the first pass ran. `spare` is resident too, but only while tuning."""
 
     def __init__(
-        self, limit: int, resident: int, spare: int, ledger: Ledger, usages: Usages, leanest: Picks
+        self,
+        limit: int,
+        resident: int,
+        spare: int,
+        tracker: MemoryTracker,
+        usages: Usages,
+        leanest: Picks,
     ) -> None:
         self.resident, self._spare = resident, spare
         self.spendable = max(limit * _RESERVE_SHARE // (_RESERVE_SHARE + 1), limit - _MOST_RESERVE)
-        self.activations, self._usages, self.leanest = ledger.peak, usages, leanest
+        self.activations, self._usages, self.leanest = tracker.peak, usages, leanest
         least = self.peak(leanest)
         if (needed := least + min(least // _RESERVE_SHARE, _MOST_RESERVE)) > limit:
             site = max(leanest, key=lambda it: self._moment(it, leanest[it]), default=None)
             moment = self._moment(site, leanest[site]) if site else 0
-            name = site[0].name if site and moment >= ledger.peak else ledger.layer_at_peak
+            name = site[0].name if site and moment >= tracker.peak else tracker.layer_at_peak
             raise RuleError(
                 f"max_memory is {format_size(limit)}, and {name_layer(name)} needs "
                 f"{format_size(needed - resident)} beside {format_size(resident)} of weights and "

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from torchplan import accuracy
-from torchplan.tuning import reach
+from torchplan.tuning import reachable
 
 _SEQUENCES = (list, tuple, collections.deque)
 _TIES = 0.005  # of the pixels or labels in an array, which rounding may tip the other way
@@ -68,7 +68,7 @@ def leaves_of(result: Any) -> Iterator[tuple[Any, bool]]:
                 items = value if isinstance(value, _SEQUENCES) else value.ravel().tolist()
                 pending += ((each, attribute) for each in items)
             else:
-                pending += ((each, True) for each in reach.attributes_of(value))
+                pending += ((each, True) for each in reachable.attributes_of(value))
 
 
 def _is_array(value: Any, kinds: str = "biufc") -> bool:

@@ -17,34 +17,34 @@ from torchplan.runtime.observer import Observer, Step
 from torchplan.tuning.answers import Answers, Gap, drop_what_varies, gap_between
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import trials_of
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 _OTHER_DIGITS = 0.7  # a scale that changes how everything is rounded
 _NOISE_MARGIN = 2
 
 
-def gap_to_stock(rehearsal: Rehearsal, discovery: Discovery, expected: list[Answers]) -> Gap:
+def gap_to_stock(runs: TrialRuns, discovery: Discovery, expected: list[Answers]) -> Gap:
     """Leaves the plan installed."""
-    rehearsal.install()
-    actual, allowance = rehearsal.run_all(), discovery.allowance()
+    runs.install()
+    actual, allowance = runs.run_all(), discovery.allowance()
     gap = gap_between(actual, expected)
     if gap.is_within(allowance):
         return gap
     if any(_drops_out(problem) for _, problem in discovery.usages):
         # Each backend of attention and of recurrent layers draws its masks in a way of its own.
-        on_stock = functools.partial(_run, rehearsal, get_args(Direction))
-        actual, expected = _run(rehearsal), on_stock()
+        on_stock = functools.partial(_run, runs, get_args(Direction))
+        actual, expected = _run(runs), on_stock()
         drop_what_varies(expected, on_stock)
     else:
-        with suspended(rehearsal.model):  # a coarse clock may have stood still until now
-            drop_what_varies(expected, rehearsal.run_all)
+        with suspended(runs.model):  # a coarse clock may have stood still until now
+            drop_what_varies(expected, runs.run_all)
     gap = gap_between(actual, expected)
     if (gap.gradients or 0.0) > allowance:
         # Rounding tips a ReLU here and there, and its gradient jumps. So both get one forward pass.
-        alike = _run(rehearsal, GRADIENTS)
-        gap = gap._replace(gradients=gap_between(_run(rehearsal), alike).gradients)
+        alike = _run(runs, GRADIENTS)
+        gap = gap._replace(gradients=gap_between(_run(runs), alike).gradients)
         if (gap.gradients or 0.0) > allowance:  # as in 16 bits, where any two kernels drift apart
-            noise = gap_between(_run(rehearsal, GRADIENTS, _OTHER_DIGITS), alike).gradients
+            noise = gap_between(_run(runs, GRADIENTS, _OTHER_DIGITS), alike).gradients
             gap = gap._replace(noise=_NOISE_MARGIN * (noise or 0.0))
     return gap
 
@@ -53,12 +53,12 @@ def _drops_out(problem: Problem) -> bool:
     return getattr(problem, "dropout", False)
 
 
-def _run(rehearsal: Rehearsal, on_stock: Collection[str] = (), scale: float = 1) -> list[Answers]:
-    rehearsal.install(_Steady(on_stock, scale), capturing=() if "forward" in on_stock else None)
+def _run(runs: TrialRuns, on_stock: Collection[str] = (), scale: float = 1) -> list[Answers]:
+    runs.install(_Steady(on_stock, scale), capturing=() if "forward" in on_stock else None)
     try:
-        return rehearsal.run_all()
+        return runs.run_all()
     finally:
-        rehearsal.install()
+        runs.install()
 
 
 class _Steady(Observer):
@@ -84,7 +84,7 @@ class _Steady(Observer):
         if problem.direction in GRADIENTS and (scale := self._scale) != 1:
             return lambda grad, *others: solver(grad * scale, *others) / scale
         if isinstance(operation, ForwardBackward) and _drops_out(problem):
-            return lambda *operands: solver(*operation.rehearsal(problem, operands))
+            return lambda *operands: solver(*operation.trial_operands(problem, operands))
         return solver
 
 

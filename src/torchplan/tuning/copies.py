@@ -16,14 +16,14 @@ from torchplan.operation import Operands
 from torchplan.planning.solver import Solver
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
-from torchplan.tuning import reach
+from torchplan.tuning import reachable
 
 Copies = dict[nn.Module, str]  # each with the name of its original
 
 
 def held_by(model: nn.Module) -> Copies:
     """Those that the model refers to, and that are not among its submodules."""
-    held = (it for it in reach.everything_from([model], ()) if isinstance(it, nn.Module))
+    held = (it for it in reachable.everything_from([model], ()) if isinstance(it, nn.Module))
     return _copies_among(held, model)
 
 

@@ -14,14 +14,14 @@ from torchplan.attaching.attach import suspended
 from torchplan.candidates import stock_for
 from torchplan.choice import Choice
 from torchplan.errors import ExampleError
-from torchplan.planning.terms import FUSING, Terms
+from torchplan.planning.constraints import FUSING, Constraints
 from torchplan.runtime.layer import Layer
 from torchplan.timing import Trial
 from torchplan.tuning.allocation import Allocation
 from torchplan.tuning.answers import Answers, drop_what_varies, gap_between
-from torchplan.tuning.ledger import Ledger, bytes_held
-from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import CallSite, Survey, Usage, Usages
+from torchplan.tuning.first_pass import CallSite, FirstPass, Usage, Usages
+from torchplan.tuning.memory_tracker import MemoryTracker, bytes_held
+from torchplan.tuning.trial_runs import TrialRuns
 
 Outputs = list[Answers]  # for each example
 
@@ -41,20 +41,22 @@ def _hides_products(layer: Layer) -> bool:
     if not (module and (computed or isinstance(module, nn.MultiheadAttention))):
         return False
     usual = all(it.is_cpu and it.dtype is torch.float32 for it in module.parameters())
-    return usual and Terms.about(layer.plan, layer.settings, "linear", "forward").allows_fusion()
+    return (
+        usual and Constraints.about(layer.plan, layer.settings, "linear", "forward").allows_fusion()
+    )
 
 
 class Discovery:
     """With a limit on memory or time, a plain pass comes first to see what can be afforded."""
 
-    def __init__(self, rehearsal: Rehearsal, max_memory: int | None, deadline: float) -> None:
-        self._rehearsal = rehearsal
+    def __init__(self, runs: TrialRuns, max_memory: int | None, deadline: float) -> None:
+        self._runs = runs
         self.by_example: list[Usages] = []
         self.seconds: list[float] = []  # for each example, in the first pass
         self.pass_seconds = 0.0  # all of that pass, with our own work
         self.allocation: Allocation | None = None
         self.expected: Outputs | None = None  # stock's outputs, unless it breaks a limit
-        self._survey: Survey | None = None
+        self._first_pass: FirstPass | None = None
         self._first_ran: dict[CallSite, Trial] = {}
         self.may_capture = max_memory is None and deadline == math.inf
 
@@ -83,13 +85,13 @@ class Discovery:
         return total
 
     def advice(self, site: CallSite) -> Choice:
-        return self._survey.advice(site) if self._survey else Choice()
+        return self._first_pass.advice(site) if self._first_pass else Choice()
 
     def capturing(self) -> list[str]:
         """The layers that could run in a program."""
         if not self.may_capture:
             return []
-        layers, inference = self._rehearsal.layers.items(), not self._rehearsal.backward
+        layers, inference = self._runs.layers.items(), not self._runs.backward
         hidden = [name for name, it in layers if inference and _hides_products(it)]
         return hidden + [
             layer.name
@@ -110,71 +112,75 @@ class Discovery:
         return Choice(self._first_ran[site].name) if site in self._first_ran else Choice()
 
     def stock_trials(self) -> dict[CallSite, Trial]:
-        return {site: Terms().screen(stock_for(site[1]), site[1]) for site in self.usages}
+        return {site: Constraints().screen(stock_for(site[1]), site[1]) for site in self.usages}
 
     def allowance(self) -> float:
         """How far the model's outputs may be from stock's."""
-        tolerances = (layer.terms(problem).tolerance(problem) for layer, problem in self.usages)
+        tolerances = (
+            layer.constraints(problem).tolerance(problem) for layer, problem in self.usages
+        )
         return _HEADROOM * max(tolerances, default=0.0)
 
-    def _pass(self, survey: Survey, holding: bool, watch: Any) -> Outputs:
+    def _pass(self, first_pass: FirstPass, holding: bool, watch: Any) -> Outputs:
         started, first = time.perf_counter(), not self.by_example
-        self._rehearsal.install(survey, holding, capturing=())
+        self._runs.install(first_pass, holding, capturing=())
         results, by_example = [], []
-        for example in self._rehearsal.examples:
-            survey.usages = {}
+        for example in self._runs.examples:
+            first_pass.usages = {}
             with watch():
-                results.append(self._rehearsal.run(example))
-            by_example.append(survey.usages)
-        self._survey = survey
+                results.append(self._runs.run(example))
+            by_example.append(first_pass.usages)
+        self._first_pass = first_pass
         if first:
             self.by_example, self.seconds = by_example, [seconds for seconds, _ in results]
-            self._first_ran = {} if holding else survey.ran
+            self._first_ran = {} if holding else first_pass.ran
             self.pass_seconds = time.perf_counter() - started
         return [outputs for _, outputs in results]
 
     def _holding_pass(self, deadline: float) -> Outputs:
         now = time.perf_counter()
-        survey = Survey(holding=True, until=now + 2 * _HOLDING_SHARE * (deadline - now))
+        first_pass = FirstPass(holding=True, until=now + 2 * _HOLDING_SHARE * (deadline - now))
         try:
-            return self._pass(survey, True, survey.lookout)
+            return self._pass(first_pass, True, first_pass.lookout)
         except ExampleError:  # the example's fault, or code that cannot take a held tensor
-            return self._pass(Survey(holding=False), False, contextlib.nullcontext)
+            return self._pass(FirstPass(holding=False), False, contextlib.nullcontext)
 
     def _plain_pass(self, max_memory: int | None) -> Outputs:
         if max_memory is None:
-            return self._pass(Survey(holding=False), False, contextlib.nullcontext)
-        resident = self._rehearsal.resident_bytes()
-        ledger = Ledger(max_memory, resident)
-        survey = Survey(holding=False, ledger=ledger)
-        outputs = self._pass(survey, False, ledger.keeping)
+            return self._pass(FirstPass(holding=False), False, contextlib.nullcontext)
+        resident = self._runs.resident_bytes()
+        tracker = MemoryTracker(max_memory, resident)
+        first_pass = FirstPass(holding=False, tracker=tracker)
+        outputs = self._pass(first_pass, False, tracker.keeping)
         # Stock's outputs are kept, and ours.
         kept = 2 * bytes_held(tensor for each in outputs for tensor in each.tensors())
-        self.allocation = Allocation(max_memory, resident, kept, ledger, self.usages, survey.ran)
+        self.allocation = Allocation(
+            max_memory, resident, kept, tracker, self.usages, first_pass.ran
+        )
         return outputs
 
     def _ask_stock(self, outputs: Outputs) -> None:
-        survey, allocation = self._survey, self.allocation
-        assert survey
-        if not survey.stock_may_run:
+        first_pass, allocation = self._first_pass, self.allocation
+        assert first_pass
+        if not first_pass.stock_may_run:
             return
         if allocation and not allocation.fits_beside(allocation.leanest, self.stock_trials()):
             return
-        if not survey.holding and all(trial.is_stock for trial in survey.ran.values()):
+        if not first_pass.holding and all(trial.is_stock for trial in first_pass.ran.values()):
             self.expected = outputs
-            with suspended(self._rehearsal.model):
-                drop_what_varies(outputs, self._rehearsal.run_all)
+            with suspended(self._runs.model):
+                drop_what_varies(outputs, self._runs.run_all)
             return
-        with suspended(self._rehearsal.model):
-            self.expected = self._rehearsal.run_all()
-            drop_what_varies(self.expected, self._rehearsal.run_all)
+        with suspended(self._runs.model):
+            self.expected = self._runs.run_all()
+            drop_what_varies(self.expected, self._runs.run_all)
         self._distrust_if_wrong(outputs)
 
     def _distrust_if_wrong(self, outputs: Outputs) -> None:
         if self.expected is None:
             return
         if (gap_between(outputs, self.expected).outputs or 0.0) > self.allowance():
-            self._survey = None
+            self._first_pass = None
 
     def _affords_holding(self, deadline: float) -> bool:
         """ChannelsLast results may be there in both layouts."""
@@ -187,7 +193,7 @@ class Discovery:
         return needed + allocation.peak(self.stock_trials()) <= allocation.spendable
 
     def _affords_capture(self, deadline: float) -> bool:
-        seconds = _CAPTURE_SECONDS * len(self._rehearsal.layers)
+        seconds = _CAPTURE_SECONDS * len(self._runs.layers)
         seconds += _IMPORT_SECONDS * ("torch._dynamo" not in sys.modules)
         if seconds > _HOLDING_SHARE * (deadline - time.perf_counter()):
             return False

@@ -14,8 +14,8 @@ from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
 from torchplan.timing import Trial
 from torchplan.tuning.discovery import Discovery
-from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import CallSite
+from torchplan.tuning.first_pass import CallSite
+from torchplan.tuning.trial_runs import TrialRuns
 
 Progress = Callable[[int, int, str], None]  # steps done, steps in all, what comes next
 
@@ -25,8 +25,8 @@ _ROUND_SHARE = 0.7  # of the time that is left
 
 
 class Racer(Observer):
-    def __init__(self, rehearsal: Rehearsal, discovery: Discovery, progress: Progress) -> None:
-        self._rehearsal, self._discovery, self._progress = rehearsal, discovery, progress
+    def __init__(self, runs: TrialRuns, discovery: Discovery, progress: Progress) -> None:
+        self._runs, self._discovery, self._progress = runs, discovery, progress
         self._usages = discovery.usages
         self._skipped: set[CallSite] = set()
         self._deadline = self._ceiling = math.inf
@@ -42,7 +42,7 @@ class Racer(Observer):
             if self._discovery.capturing() and any(it.itemsize == 2 for _, it in self._usages):
                 self._pass(in_graphs=False)
             self._pass()
-            if self._rehearsal.backward and self._usages.keys() - self.raced:
+            if self._runs.backward and self._usages.keys() - self.raced:
                 self._pass(in_graphs=False)  # for what a graph took in, and a checkpoint will not
             return
         alike: defaultdict[Problem, list[CallSite]] = defaultdict(list)
@@ -79,12 +79,12 @@ class Racer(Observer):
 
     def _pass(self, in_graphs: bool = True) -> None:
         discovery, allocation = self._discovery, self._discovery.allocation
-        for layer in self._rehearsal.layers.values() if allocation else ():
+        for layer in self._runs.layers.values() if allocation else ():
             layer.packed.clear()
         holding = any(discovery.advice(site) != Choice() for site in self._usages)
         capturing = discovery.capturing() if in_graphs else []
-        self._rehearsal.install(self, holding or bool(capturing), capturing)
-        self._rehearsal.run_all()
+        self._runs.install(self, holding or bool(capturing), capturing)
+        self._runs.run_all()
         if allocation:
             races = {site: trials_of(site) for site in self._usages if site in self.raced}
             for site, trial in allocation.choose(races).items():

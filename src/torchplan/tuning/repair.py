@@ -5,13 +5,13 @@ import warnings
 from torchplan.attaching.transformers import BIAS
 from torchplan.choice import Choice
 from torchplan.errors import FallbackWarning
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import chosen_trial, trials_of
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 
-def mend_expected(rehearsal: Rehearsal, discovery: Discovery) -> None:
+def mend_expected(runs: TrialRuns, discovery: Discovery) -> None:
     """After the races. It also tells the user."""
     sites = [*discovery.usages]
     wrong = [it for it in sites if any(t.is_stock and t.status == "wrong" for t in trials_of(it))]
@@ -27,7 +27,7 @@ def mend_expected(rehearsal: Rehearsal, discovery: Discovery) -> None:
     ]
     faults += [
         f"In {name_layer(name)}, stock PyTorch is wrong: {BIAS}. Its plain path runs."
-        for name, layer in rehearsal.layers.items()
+        for name, layer in runs.layers.items()
         if layer.plan.exact == BIAS
     ]
     if not faults:
@@ -41,8 +41,8 @@ def mend_expected(rehearsal: Rehearsal, discovery: Discovery) -> None:
         mends = (layer, problem) in wrong
         layer.plan.choices[problem] = Choice(choice.candidate) if mends else Choice()
     try:
-        rehearsal.install()
-        discovery.expected = rehearsal.run_all()
+        runs.install()
+        discovery.expected = runs.run_all()
     finally:
         for (layer, problem), choice in choices.items():
             layer.plan.choices[problem] = choice

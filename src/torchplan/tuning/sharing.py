@@ -15,10 +15,10 @@ from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
 from torchplan.store.timing_store import Key
 from torchplan.timing import Conditions
-from torchplan.tuning import verdict
+from torchplan.tuning import model_check
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import Progress, Racer
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 _OWN_PART = 0.5  # of a budget; the rest is for checking what the others found
 
@@ -32,9 +32,9 @@ class _PartRacer(Racer):
     """Races its own problems. The others run as planned, so that their results arrive alike."""
 
     def __init__(
-        self, rehearsal: Rehearsal, discovery: Discovery, progress: Progress, own: set[Problem]
+        self, runs: TrialRuns, discovery: Discovery, progress: Progress, own: set[Problem]
     ) -> None:
-        super().__init__(rehearsal, discovery, progress)
+        super().__init__(runs, discovery, progress)
         self._own = own
 
     def choose(
@@ -48,8 +48,8 @@ class _PartRacer(Racer):
 
 
 class Sharing:
-    def __init__(self, rehearsal: Rehearsal, ranks: rank_group.RankGroup) -> None:
-        self._rehearsal, self._group = rehearsal, ranks
+    def __init__(self, runs: TrialRuns, ranks: rank_group.RankGroup) -> None:
+        self._runs, self._group = runs, ranks
 
     def time_together(
         self, discovery: Discovery, timings: Timings, progress: Progress, deadline: float
@@ -59,7 +59,7 @@ class Sharing:
             return
         problems = {_task(problem): problem for _, problem in discovery.usages}
         own = {problems[task] for task in self._group.divide(problems)}
-        racer, now = _PartRacer(self._rehearsal, discovery, progress, own), time.perf_counter()
+        racer, now = _PartRacer(self._runs, discovery, progress, own), time.perf_counter()
         racer.timings = timings
         racer.race_all(now + _OWN_PART * (deadline - now))
         found = {
@@ -77,15 +77,15 @@ class Sharing:
         sites = {f"{site[0].name} {_task(site[1])}": site for site in discovery.usages}
         choices = {name: repr(it.plan.choices[problem]) for name, (it, problem) in sites.items()}
         disputed = [sites[name] for name in self._group.disputed(choices)]
-        verdict.revert(disputed, discovery, stock_fits=False)
+        model_check.revert(disputed, discovery, stock_fits=False)
 
 
 @contextlib.contextmanager
-def sharing(rehearsal: Rehearsal, deadline: float) -> Iterator[Sharing]:
-    """With the ranks that are tuning the same model under the same terms, if there are any."""
-    terms = [
-        (name, it.plan.pins, it.plan.rules, it.settings) for name, it in rehearsal.layers.items()
+def sharing(runs: TrialRuns, deadline: float) -> Iterator[Sharing]:
+    """With the ranks that are tuning the same model under the same rules, if there are any."""
+    constraints = [
+        (name, it.plan.pins, it.plan.rules, it.settings) for name, it in runs.layers.items()
     ]
-    subject = repr((type(rehearsal.model).__name__, Machine.here(), terms))
+    subject = repr((type(runs.model).__name__, Machine.here(), constraints))
     with rank_group.joining(subject, deadline) as ranks:
-        yield Sharing(rehearsal, ranks)
+        yield Sharing(runs, ranks)

@@ -3,10 +3,10 @@
 from torchplan.native import private
 from torchplan.outcome import Loser
 from torchplan.planning import race
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import Racer, trials_of
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 _ON_A_COPY = (
     "Pass the copy itself to torchplan.tune. If the model keeps it in an attribute, it is enough "
@@ -18,20 +18,20 @@ _NO_CALL = (
 )
 
 
-def copies_missed(rehearsal: Rehearsal) -> list[str]:
+def copies_missed(runs: TrialRuns) -> list[str]:
     return [
         f"The example ran another copy of {name_layer(name)}, which gets no plan. {_ON_A_COPY}"
-        for name in dict.fromkeys(rehearsal.out_of_reach)
+        for name in dict.fromkeys(runs.out_of_reach)
     ]
 
 
-def unseen(rehearsal: Rehearsal, discovery: Discovery) -> list[str]:
+def unseen(runs: TrialRuns, discovery: Discovery) -> list[str]:
     """The work that tuning could not get at, and the way out."""
-    pairs = zip(rehearsal.examples, discovery.by_example, strict=True)
+    pairs = zip(runs.examples, discovery.by_example, strict=True)
     idle = ", ".join(str(example) for example, usages in pairs if not usages)
-    if rehearsal.out_of_reach or not idle:
-        return copies_missed(rehearsal)
-    if any(map(private.is_compiled, rehearsal.model.modules())):
+    if runs.out_of_reach or not idle:
+        return copies_missed(runs)
+    if any(map(private.is_compiled, runs.model.modules())):
         way_out = "TorchScript and torch.compile hide those: tune the eager model first."
     else:
         way_out = f"The example must run such layers. Does it run a copy of the model? {_ON_A_COPY}"

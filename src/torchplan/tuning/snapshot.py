@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torchplan import machine
 from torchplan.attaching.attach import is_ours
 from torchplan.native import memory, private
-from torchplan.tuning import reach
+from torchplan.tuning import reachable
 
 _PIECE = 256 << 10  # bytes
 
@@ -113,7 +113,7 @@ class Snapshot:
         others: Iterable[Any] = (),
         spill: IO[bytes] | None = None,
     ) -> None:
-        found = list(reach.everything_from(modules, others))
+        found = list(reachable.everything_from(modules, others))
         self._weights: list[Callable[[], object]] = []
         self._others: list[Callable[[], object]] = []
         for each in found:
@@ -167,13 +167,13 @@ def _restorers_of(value: Any, spill: IO[bytes] | None) -> Iterator[Callable[[], 
     elif type(value) is getattr(sys.modules.get("numpy"), "ndarray", None):
         if value.flags.writeable:
             yield partial(value.__setitem__, ..., value.copy())
-    elif isinstance(value, reach.Variable):
+    elif isinstance(value, reachable.Variable):
         yield partial(_restore_variable, value, value.get())
     elif isinstance(value, dict):
         yield partial(_restore_mapping, value, list(value), list(value.values()))
-    elif isinstance(value, reach.COLLECTIONS):
+    elif isinstance(value, reachable.COLLECTIONS):
         yield partial(_restore_collection, value, list(value))
-    if reach.has_open_attributes(value):
+    if reachable.has_open_attributes(value):
         yield partial(_restore_attributes, vars(value), dict(vars(value)))
 
 
@@ -185,7 +185,7 @@ def _unchanged(items: Collection[Any], saved: list[Any]) -> bool:
     return len(items) == len(saved) and all(map(operator.is_, items, saved))
 
 
-def _restore_variable(variable: reach.Variable, saved: Any) -> None:
+def _restore_variable(variable: reachable.Variable, saved: Any) -> None:
     if variable.get() is not saved:
         variable.set(saved)
 
@@ -205,7 +205,7 @@ def _restore_collection(collection: Any, saved: list[Any]) -> None:
 
 def _restore_attributes(state: dict[str, Any], saved: dict[str, Any]) -> None:
     for name in state.keys() | saved.keys():
-        now, before = state.get(name, reach.UNSET), saved.get(name, reach.UNSET)
+        now, before = state.get(name, reachable.UNSET), saved.get(name, reachable.UNSET)
         if now is before or is_ours(name, now) or is_ours(name, before):
             continue
         if name in saved:

@@ -12,7 +12,7 @@ import torch
 
 from torchplan.native import system
 from torchplan.outcome import ThreadTrial
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 Goal = Literal["latency", "throughput"]
 
@@ -44,14 +44,14 @@ def counts() -> list[int]:
     return [*dict.fromkeys([torch.get_num_threads(), *halves])]
 
 
-def _alone(rehearsal: Rehearsal) -> float:
+def _alone(runs: TrialRuns) -> float:
     passes: list[float] = []
     while len(passes) < 2 or (sum(passes[1:]) < _SECONDS and len(passes) < 10):
-        passes.append(sum(rehearsal.time(it, warm=True) for it in rehearsal.examples))
+        passes.append(sum(runs.time(it, warm=True) for it in runs.examples))
     return statistics.median(passes[1:])
 
 
-def _together(rehearsal: Rehearsal, workers: int) -> float:
+def _together(runs: TrialRuns, workers: int) -> float:
     """The mean seconds for a pass, while so many Python threads call the model."""
     threads, ready = torch.get_num_threads(), threading.Barrier(workers)
     autocast = torch.is_autocast_enabled("cpu"), torch.get_autocast_dtype("cpu")
@@ -69,11 +69,11 @@ def _together(rehearsal: Rehearsal, workers: int) -> float:
                 passes += 1
             return (time.perf_counter() - started) / passes
 
-    with rehearsal.unattended() as run, ThreadPoolExecutor(workers) as pool:
+    with runs.unattended() as run, ThreadPoolExecutor(workers) as pool:
         return statistics.harmonic_mean(pool.map(work, [run] * workers))
 
 
-def search(rehearsal: Rehearsal, goal: Goal, among: Iterable[int]) -> list[ThreadTrial]:
+def search(runs: TrialRuns, goal: Goal, among: Iterable[int]) -> list[ThreadTrial]:
     """The best first. The first of `among` stays the best unless another clearly gains."""
     cores = _cores()
     samples: dict[int, list[float]] = {count: [] for count in among}
@@ -91,7 +91,7 @@ def search(rehearsal: Rehearsal, goal: Goal, among: Iterable[int]) -> list[Threa
                 continue
             with using(count):
                 alone = goal == "latency"
-                seconds = _alone(rehearsal) if alone else _together(rehearsal, workers[count])
+                seconds = _alone(runs) if alone else _together(runs, workers[count])
             samples[count].append(seconds)
     first = next(iter(samples))
     order = sorted(samples, key=lambda it: cost(it) * (1 if it == first else _LEAST_GAIN))

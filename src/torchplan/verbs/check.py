@@ -11,7 +11,7 @@ from torchplan.errors import Error, PlanWarning
 from torchplan.explaining.recorder import MISS
 from torchplan.machine import Machine
 from torchplan.plan import Plan, data_of
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.verbs.explain import explain
 from torchplan.verbs.plans import apply, why_not_here
 

@@ -10,8 +10,8 @@ from torch import nn
 from torchplan.attaching import installation, placing
 from torchplan.errors import UsageError
 from torchplan.explaining.advice import advise
+from torchplan.explaining.estimates import Estimates
 from torchplan.explaining.graphs import GraphRecorder
-from torchplan.explaining.prospects import Prospects
 from torchplan.explaining.recorder import Recorder
 from torchplan.machine import Machine
 from torchplan.native import extension, private
@@ -19,8 +19,8 @@ from torchplan.problem import GRADIENTS
 from torchplan.report.report import Report
 from torchplan.report.rows import Fallback, Findings
 from torchplan.tuning import shortfalls
-from torchplan.tuning.ledger import Ledger
-from torchplan.tuning.rehearsal import Rehearsal, rehearsing
+from torchplan.tuning.memory_tracker import MemoryTracker
+from torchplan.tuning.trial_runs import TrialRuns, trial_runs
 from torchplan.verbs import arguments
 
 _MOST_PASSES = 5
@@ -44,25 +44,25 @@ def explain(
     backward, recorder = arguments.flag(backward, "backward"), GraphRecorder(bool(kernels))
     with (
         installation.editing(model, keep=False) as layers,
-        rehearsing(model, layers, examples, backward, keep=False) as rehearsal,
+        trial_runs(model, layers, examples, backward, keep=False) as runs,
     ):
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
-        layers = rehearsal.layers
+        layers = runs.layers
         layers[""].mind_weights()
         if arguments.flag(advice, "advice"):
-            recorder.prospects = Prospects(infers=not rehearsal.backward)
-        rehearsal.install(recorder)
-        findings = _findings(model, rehearsal, recorder)
-        if recorder.prospects:
-            findings.advice = advise(findings, recorder.prospects, rehearsal)
+            recorder.estimates = Estimates(infers=not runs.backward)
+        runs.install(recorder)
+        findings = _findings(model, runs, recorder)
+        if recorder.estimates:
+            findings.advice = advise(findings, recorder.estimates, runs)
     return Report(findings)
 
 
-def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -> Findings:
-    layers, seconds = rehearsal.layers, _time_passes(rehearsal, recorder)
-    resident = rehearsal.resident_bytes() + sum(it.packed.nbytes() for it in layers.values())
+def _findings(model: nn.Module, runs: TrialRuns, recorder: GraphRecorder) -> Findings:
+    layers, seconds = runs.layers, _time_passes(runs, recorder)
+    resident = runs.resident_bytes() + sum(it.packed.nbytes() for it in layers.values())
     rows = recorder.finish(seconds)
-    went_backward = any(it.went_backward for it in rehearsal.examples)
+    went_backward = any(it.went_backward for it in runs.examples)
     for row in rows:
         row.memory = row.memory and row.memory + resident
     fallbacks = recorder.fallbacks + Counter(
@@ -79,7 +79,7 @@ def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -
         fallbacks=[Fallback(*key, count) for key, count in fallbacks.items()],
         nondeterministic=sorted(recorder.uncovered),
         determinism_asked=any(each.deterministic for each in rules),
-        notes=_notes(model, layers[""].settings.capture) + shortfalls.copies_missed(rehearsal),
+        notes=_notes(model, layers[""].settings.capture) + shortfalls.copies_missed(runs),
         placement=placement,
         max_memory=layers[""].settings.max_memory,
         graphs=[*recorder.graphs.values()],
@@ -89,17 +89,17 @@ def _findings(model: nn.Module, rehearsal: Rehearsal, recorder: GraphRecorder) -
     )
 
 
-def _time_passes(rehearsal: Rehearsal, recorder: Recorder) -> float:
+def _time_passes(runs: TrialRuns, recorder: Recorder) -> float:
     """The first pass finds the cached calls and counts memory. Gives the median of the others."""
-    recorder.ledger = Ledger(sys.maxsize, 0)
-    with recorder.ledger.keeping():
-        for example in rehearsal.examples:
-            rehearsal.time(example)
-    recorder.ledger = None
+    recorder.tracker = MemoryTracker(sys.maxsize, 0)
+    with recorder.tracker.keeping():
+        for example in runs.examples:
+            runs.time(example)
+    recorder.tracker = None
     passes: list[float] = []
     while not passes or (len(passes) < _MOST_PASSES and sum(passes) < _SECONDS):
         recorder.start_pass(discard_times=not passes)
-        passes.append(sum(rehearsal.time(example) for example in rehearsal.examples))
+        passes.append(sum(runs.time(example) for example in runs.examples))
     return statistics.median(passes)
 
 

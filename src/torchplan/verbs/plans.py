@@ -32,7 +32,7 @@ from torchplan.outcome import Outcome
 from torchplan.placement import assignment, devices
 from torchplan.placement.split import Split
 from torchplan.plan import Plan, data_of
-from torchplan.planning.terms import Terms, name_layer
+from torchplan.planning.constraints import Constraints, name_layer
 from torchplan.problem import Problem
 from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import OTHER_WEIGHTS, Layer
@@ -255,7 +255,7 @@ def why_not_here(problem: Problem, choice: Choice) -> str:
     if choice.candidate == STOCK:
         return ""
     family = candidates_for(problem, choice.candidate)
-    trials = [Terms().screen(candidate, problem) for candidate in family]
+    trials = [Constraints().screen(candidate, problem) for candidate in family]
     if any(trial.status in ("ok", "barred") for trial in trials):
         return ""
     return "; ".join(trials[0].reasons) if trials else f"it has no {problem.direction}"

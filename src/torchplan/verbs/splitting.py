@@ -16,7 +16,7 @@ from torchplan.placement import devices, partition, sizing
 from torchplan.placement.assign_rules import own_weights
 from torchplan.placement.assignment import Outline
 from torchplan.placement.split import Share, Split
-from torchplan.planning.terms import Terms
+from torchplan.planning.constraints import Constraints
 from torchplan.runtime.layer import Layer
 from torchplan.trees import tensors_in
 from torchplan.tuning.examples import Example, wants_backward
@@ -62,7 +62,7 @@ def sizes_of(outline: Outline, example: Any, backward: bool | None) -> sizing.Si
 
 def _workspace(layer: Layer) -> int:
     trials = (
-        Terms().screen(candidate, problem)
+        Constraints().screen(candidate, problem)
         for problem, choice in layer.plan.choices.items()
         for candidate in candidates_for(problem, choice.candidate)
     )

@@ -17,8 +17,8 @@ from torchplan.native import extension
 from torchplan.outcome import Outcome
 from torchplan.plan import Plan
 from torchplan.tuning import tuner
-from torchplan.tuning.rehearsal import Rehearsal, rehearsing
 from torchplan.tuning.threads import Goal, counts, search, using
+from torchplan.tuning.trial_runs import TrialRuns, trial_runs
 from torchplan.units import parse_size
 from torchplan.verbs import arguments
 from torchplan.verbs.plans import snapshot
@@ -93,13 +93,9 @@ def tune(
                 layer.settings = msgspec.structs.replace(layer.settings, max_memory=limit)
             layer.packed.clear()
         if examples:
-            with rehearsing(model, layers, examples, backward) as rehearsal:
-                tuning = functools.partial(
-                    tuner.tune, rehearsal, progress or (lambda *_: None), metric
-                )
-                outcome = (
-                    _searching(rehearsal, tuning, goal, deadline) if goal else tuning(deadline)
-                )
+            with trial_runs(model, layers, examples, backward) as runs:
+                tuning = functools.partial(tuner.tune, runs, progress or (lambda *_: None), metric)
+                outcome = _searching(runs, tuning, goal, deadline) if goal else tuning(deadline)
         root.metric = metric
     if outcome:
         logging.getLogger("torchplan").info("Tuned %s: %s", type(model).__name__, outcome)
@@ -108,14 +104,14 @@ def tune(
 
 
 def _searching(
-    rehearsal: Rehearsal, tuning: Callable[[float], Outcome], goal: Goal, deadline: float
+    runs: TrialRuns, tuning: Callable[[float], Outcome], goal: Goal, deadline: float
 ) -> Outcome:
     """Thread counts are compared on tuned kernels, which are then tuned again for the best."""
-    if goal == "throughput" and rehearsal.backward:
+    if goal == "throughput" and runs.backward:
         raise UsageError("threads='throughput' is for inference. Use 'latency', or model.eval().")
     started, (now, *others) = time.perf_counter(), counts()
     outcome = tuning(started + (deadline - started) / 3)
-    trials = search(rehearsal, goal, [now, *others])
+    trials = search(runs, goal, [now, *others])
     if trials[0].threads != now:
         with using(trials[0].threads):
             outcome = tuning(deadline)

@@ -94,7 +94,7 @@ class Attention(ForwardBackward[AttentionProblem]):
             some = bias > -1 if mask is not None and mask.dtype is torch.bool else bias
             yield *noise, None if mask is None else some, dropout, scale
 
-    def rehearsal(self, problem: AttentionProblem, operands: Operands) -> Operands:
+    def trial_operands(self, problem: AttentionProblem, operands: Operands) -> Operands:
         return *operands[:4], 0.0, operands[5]
 
     def conformer(

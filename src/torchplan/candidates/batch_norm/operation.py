@@ -120,7 +120,7 @@ class BatchNorm(ForwardBackward[BatchNormProblem]):
     def updated(self, problem: BatchNormProblem) -> tuple[int, ...]:
         return (3, 4) if problem.training and problem.tracks else ()
 
-    def rehearsal(self, problem: BatchNormProblem, operands: Operands) -> Operands:
+    def trial_operands(self, problem: BatchNormProblem, operands: Operands) -> Operands:
         updated = self.updated(problem)
         return tuple(each.clone() if at in updated else each for at, each in enumerate(operands))
 

@@ -8,8 +8,7 @@ from torch import Tensor
 
 from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
-from torchplan.candidates.conv import cudnn_operators, stock
-from torchplan.candidates.conv import cudnn_terms as terms
+from torchplan.candidates.conv import cudnn_limits, cudnn_operators, stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
 from torchplan.errors import FallbackWarning
 from torchplan.native.cudnn import engines, gpu, library
@@ -35,7 +34,7 @@ class _Cudnn(ConvCandidate):
 
 class Engine(_Cudnn):
     def __init__(self, model: gpu.Model, config: Config, layout: Layout) -> None:
-        self.name = terms.name_of(config, layout)
+        self.name = cudnn_limits.name_of(config, layout)
         self.config, self.layout, self._model = config, layout, model
         self.algorithms: list[str] = []  # those of _ALGORITHMS that it is listed under
         self.doubt = ""
@@ -45,20 +44,22 @@ class Engine(_Cudnn):
         return name in (self.name, FAMILY, *self.algorithms)
 
     def facts(self, problem: ConvProblem) -> Facts:
-        return engines.facts(self._model, terms.convolution_of(problem, self.layout), self.config)
+        return engines.facts(
+            self._model, cudnn_limits.convolution_of(problem, self.layout), self.config
+        )
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
-        yield from terms.errata_refusals(problem, self.config, self._model)
+        yield from cudnn_limits.errata_refusals(problem, self.config, self._model)
         facts = self.facts(problem)
         if facts.refusal:
             yield f"cuDNN {library.version()} refuses it on the {self._model.name}: {facts.refusal}"
-        yield from terms.numerical_refusals(facts, problem.dtype)
+        yield from cudnn_limits.numerical_refusals(facts, problem.dtype)
 
     def notes(self, problem: ConvProblem) -> list[str]:
-        return terms.words_for(self.facts(problem), problem.dtype)
+        return cudnn_limits.words_for(self.facts(problem), problem.dtype)
 
     def uses(self, problem: ConvProblem) -> tuple[str, ...]:
-        return self.name, *terms.algorithms(self.facts(problem))
+        return self.name, *cudnn_limits.algorithms(self.facts(problem))
 
     def hopeless(self, problem: ConvProblem, arriving: Layout) -> str:
         return self.doubt
@@ -72,7 +73,7 @@ class Engine(_Cudnn):
         return Note.NONDETERMINISTIC not in self.facts(problem).notes
 
     def prepare(self, problem: ConvProblem, layout: Layout) -> Kernel:
-        facts, convolution = self.facts(problem), terms.convolution_of(problem, self.layout)
+        facts, convolution = self.facts(problem), cudnn_limits.convolution_of(problem, self.layout)
         launch = Launcher(convolution, self.config, facts.workspace, one_row=problem.rank == 1)
         target = gpu.target_for(self._model)
         with target:  # now, so that compiling does not count as a slow first run
@@ -80,10 +81,10 @@ class Engine(_Cudnn):
         at = _positions(problem)
         first, second = (at[role] for role in ROLES if role != convolution.result)
         bias_shape = (-1, *[1] * problem.rank) if problem.direction == "forward" else None
-        rounds = terms.uses_tf32(facts, problem.dtype)
+        rounds = cudnn_limits.uses_tf32(facts, problem.dtype)
 
         def run(*operands: Any) -> Tensor:
-            if rounds and not terms.allows_tf32():
+            if rounds and not cudnn_limits.allows_tf32():
                 return self._without_tf32(problem, operands)
             result = launch(operands[first], operands[second])
             if bias_shape and operands[2] is not None:
@@ -121,7 +122,9 @@ class Family(_Cudnn):
     name = FAMILY
 
     def answers_to(self, name: str) -> bool:
-        return name in (FAMILY, *_ALGORITHMS, *_OPERATORS) or terms.parse_name(name) is not None
+        return (
+            name in (FAMILY, *_ALGORITHMS, *_OPERATORS) or cudnn_limits.parse_name(name) is not None
+        )
 
     def refusals(self, problem: ConvProblem) -> Iterator[str]:
         return libraries.cudnn_refusals(problem)
@@ -137,7 +140,7 @@ class Family(_Cudnn):
         model = gpu.current_model()
         if model is None:
             return [_Absent(name, libraries.NO_GPU)]
-        if named := terms.parse_name(name):
+        if named := cudnn_limits.parse_name(name):
             return [Engine(model, *named)]
         other: Layout = "channels_last" if problem.layout == "contiguous" else "contiguous"
         try:
@@ -151,7 +154,7 @@ class Family(_Cudnn):
 
 def _listed(model: gpu.Model, problem: ConvProblem, layout: Layout) -> list[Engine]:
     """In the heuristic's order, without those that no setting allows."""
-    convolution, listed = terms.convolution_of(problem, layout), []
+    convolution, listed = cudnn_limits.convolution_of(problem, layout), []
     for config in engines.configs(model, convolution):
         notes = engines.facts(model, convolution, config).notes
         if Note.DOWN_CONVERT_INPUTS not in notes:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from torchplan.candidate import STOCK
-from torchplan.candidates.conv import cudnn_terms
+from torchplan.candidates.conv import cudnn_limits
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
 from torchplan.native import private
 from torchplan.native.layout import blank, relayout
@@ -79,13 +79,13 @@ class Stock(ConvCandidate):
     def uses(self, problem: ConvProblem) -> tuple[str, ...]:
         backend = backend_of(problem)
         if backend == "cudnn":
-            return backend, *cudnn_terms.stock_algorithms(problem)
+            return backend, *cudnn_limits.stock_algorithms(problem)
         return NNPACK_USES if backend == "nnpack" else (backend,)
 
     def workspace(self, problem: ConvProblem) -> int:
         backend = backend_of(problem)
         if backend == "cudnn":
-            return cudnn_terms.stock_workspace(problem)
+            return cudnn_limits.stock_workspace(problem)
         if backend == "aten.im2col":
             return im2col_workspace(problem)
         return reorder_workspace(problem) if backend in ("onednn", "nnpack") else 0

@@ -94,7 +94,7 @@ class Recurrent(ForwardBackward[RnnProblem]):
             return functools.partial(cells.step_by_step, problem)
         return super().reference(problem)
 
-    def rehearsal(self, problem: RnnProblem, operands: Operands) -> Operands:
+    def trial_operands(self, problem: RnnProblem, operands: Operands) -> Operands:
         return *operands[:4], 0.0, *operands[5:]
 
     def autocast_dtype(self, device: str) -> torch.dtype | None:

@@ -12,7 +12,7 @@ from torchplan.errors import UsageError, summarize
 from torchplan.planning import frontier
 from torchplan.tuning.answers import Answers, gap_between
 from torchplan.tuning.examples import Example
-from torchplan.tuning.rehearsal import Rehearsal
+from torchplan.tuning.trial_runs import TrialRuns
 
 Metric = Callable[[Any, Any], Any]
 
@@ -23,10 +23,10 @@ class Measure:
     """It is made while the model runs as stock, and `expected` is what that gave before."""
 
     def __init__(
-        self, rehearsal: Rehearsal, expected: list[Answers] | None, metric: Metric | None
+        self, runs: TrialRuns, expected: list[Answers] | None, metric: Metric | None
     ) -> None:
-        self._rehearsal, self._metric, examples = rehearsal, metric, rehearsal.examples
-        self.answers = dict(zip(examples, expected or rehearsal.run_all(), strict=True))
+        self._runs, self._metric, examples = runs, metric, runs.examples
+        self.answers = dict(zip(examples, expected or runs.run_all(), strict=True))
         self._results = {it: self._result_of(it) for it in examples if metric}
         self.last_results: dict[Example, Tensor] = {}  # for those whose outputs have no floats
 
@@ -34,7 +34,7 @@ class Measure:
         """While the model still runs as stock."""
         if self._metric is None:
             return
-        own = self.error_on(self._rehearsal.examples[0])
+        own = self.error_on(self._runs.examples[0])
         if not own <= max(max_error, _ROUNDING):
             raise UsageError(
                 f"metric gives {own:g} for outputs that are equal, which is over max_error. It "
@@ -43,7 +43,7 @@ class Measure:
 
     def _result_of(self, example: Example) -> Any:
         try:
-            return self._rehearsal.result_of(example, copy.deepcopy)
+            return self._runs.result_of(example, copy.deepcopy)
         except (TypeError, RuntimeError, copy.Error) as error:
             raise UsageError(
                 f"metric needs a copy of what {example} returns, and making one raised "
@@ -55,7 +55,7 @@ class Measure:
         layer's result, then counts as the output, where the caller can see it."""
         if self._metric:
             return self._by_metric(self._metric, example)
-        answers = self._rehearsal.run(example)[1]
+        answers = self._runs.run(example)[1]
         error = gap_between([answers], [self.answers[example]], ties=0).outputs or 0.0
         if example in self.last_results and (last := last_result()) is not None:
             return max(error, accuracy.relative_error(last, self.last_results[example]))

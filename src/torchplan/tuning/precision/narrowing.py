@@ -1,4 +1,4 @@
-"""Narrowing: the part of a tuning that max_error adds, with the whole model's verdict on it."""
+"""Narrowing: the part of a tuning that max_error adds, and its check on the whole model."""
 
 import time
 import warnings
@@ -9,17 +9,17 @@ import msgspec
 from torchplan.candidates import NARROW
 from torchplan.choice import ErrorBound
 from torchplan.errors import PlanWarning
+from torchplan.planning.constraints import Constraints
 from torchplan.planning.evidence import Timings
-from torchplan.planning.terms import Terms
 from torchplan.runtime.layer import OTHER_WEIGHTS
-from torchplan.tuning import verdict
+from torchplan.tuning import model_check
 from torchplan.tuning.answers import Gap, gap_between
 from torchplan.tuning.discovery import Discovery
+from torchplan.tuning.model_check import Comparison
 from torchplan.tuning.precision.measure import Metric
 from torchplan.tuning.precision.search import NoGain, Search
 from torchplan.tuning.racer import Progress
-from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.verdict import Comparison
+from torchplan.tuning.trial_runs import TrialRuns
 
 _SHARE = 0.6  # of a budget
 
@@ -27,8 +27,8 @@ _SHARE = 0.6  # of a budget
 class _Plans:
     """All layers' choices at one moment."""
 
-    def __init__(self, rehearsal: Rehearsal) -> None:
-        layers = rehearsal.layers.values()
+    def __init__(self, runs: TrialRuns) -> None:
+        layers = runs.layers.values()
         self._saved = [(it, it.plan.copy(), it.settings, dict(it.races)) for it in layers]
 
     def restore(self) -> None:
@@ -39,9 +39,9 @@ class _Plans:
 class Narrowing:
     """Tuning in full precision must end by `start`."""
 
-    def __init__(self, rehearsal: Rehearsal, metric: Metric | None, deadline: float) -> None:
+    def __init__(self, runs: TrialRuns, metric: Metric | None, deadline: float) -> None:
         self._metric = metric
-        self._rehearsal, self._asked = rehearsal, rehearsal.layers[""].settings.bound
+        self._runs, self._asked = runs, runs.layers[""].settings.bound
         now = time.perf_counter()
         self.start = now + (1 - _SHARE) * (deadline - now) if self._asked else deadline
         self.deadline = deadline
@@ -49,7 +49,7 @@ class Narrowing:
 
     def note_winners(self) -> None:
         """Graphs and fusions that gain nothing in full precision may yet carry narrow kernels."""
-        self._winners = _Plans(self._rehearsal) if self._asked else None
+        self._winners = _Plans(self._runs) if self._asked else None
 
     def run(
         self,
@@ -62,10 +62,10 @@ class Narrowing:
         """From the times and the difference to stock in full precision, to the final ones."""
         if not self._asked:
             return full, gap
-        rehearsal, plans = self._rehearsal, _Plans(self._rehearsal)
+        runs, plans = self._runs, _Plans(self._runs)
         (self._winners or plans).restore()
         seconds = sum(it.planned for it in full) or sum(discovery.seconds)
-        search = Search(rehearsal, discovery, seconds, self.deadline)
+        search = Search(runs, discovery, seconds, self.deadline)
         try:
             search.run(self._metric, timings, progress)
             times = self._time(discovery, full)
@@ -76,19 +76,19 @@ class Narrowing:
             warnings.warn(f"{bound}.", PlanWarning, stacklevel=4)
             return full, gap
         self._set(search.bound)
-        rehearsal.layers[""].warned.discard(OTHER_WEIGHTS)
+        runs.layers[""].warned.discard(OTHER_WEIGHTS)
         if discovery.expected and self._asked.metric:
-            return times, gap_between(rehearsal.run_all(), discovery.expected)
+            return times, gap_between(runs.run_all(), discovery.expected)
         return times, Gap(search.bound.error, None)
 
     def _time(self, discovery: Discovery, full: list[Comparison]) -> list[Comparison]:
         """As ratios to stock, which hold when the machine's speed drifts."""
 
         def time_one(at: int) -> Comparison | None:
-            example = self._rehearsal.examples[at]
-            return verdict.time_against_stock(self._rehearsal, example, self.deadline, False)
+            example = self._runs.examples[at]
+            return model_check.time_against_stock(self._runs, example, self.deadline, False)
 
-        timed = verdict.for_each_example(discovery, time_one) if full else []
+        timed = model_check.for_each_example(discovery, time_one) if full else []
         pairs = zip(full, timed, strict=True)
         times = [
             Comparison(it.stock, it.stock * now.planned / now.stock) for it, now in pairs if now
@@ -100,16 +100,16 @@ class Narrowing:
         return times
 
     def _pinned(self, gap: Gap) -> str:
-        pins = (pin for it in self._rehearsal.layers.values() for pin in it.plan.pins)
-        lowers = any(Terms(pin=it.candidate).lowers() for it in pins)
+        pins = (pin for it in self._runs.layers.values() for pin in it.plan.pins)
+        lowers = any(Constraints(pin=it.candidate).lowers() for it in pins)
         return f". But pins narrow some layers, and those err by {gap.worst or 0:.2g}" * lowers
 
     def _set(self, bound: ErrorBound) -> None:
-        for layer in self._rehearsal.layers.values():
+        for layer in self._runs.layers.values():
             layer.settings = msgspec.structs.replace(layer.settings, bound=bound)
 
     def counts(self) -> dict[str, int]:
         """How many layers there are in each narrow precision."""
-        layers = self._rehearsal.layers.values()
+        layers = self._runs.layers.values()
         each = ({NARROW[c.narrow] for c in it.plan.choices.values() if c.narrow} for it in layers)
         return dict(sorted(Counter(name for names in each for name in names).items()))

@@ -18,8 +18,8 @@ from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
 from torchplan.runtime.packed import PackedWeights
 from torchplan.tuning.examples import Example
+from torchplan.tuning.first_pass import CallSite
 from torchplan.tuning.precision.savings import unit_of
-from torchplan.tuning.survey import CallSite
 
 _HEADROOM = 0.7  # of the tolerance, which a layer's check will meet on other inputs
 
@@ -38,7 +38,7 @@ class Probe(Observer):
         self._packed: defaultdict[tuple[CallSite, str], PackedWeights] = defaultdict(PackedWeights)
         self.narrow: Mapping[CallSite, str] = {}
         # These try all their candidates in each call, and go on in full precision.
-        self.surveys: Collection[CallSite] = ()
+        self.first_passes: Collection[CallSite] = ()
         self.local: defaultdict[CallSite, defaultdict[str, float]] = defaultdict(
             lambda: defaultdict(float)
         )  # squared errors in the layer's own result, or inf if they are over its tolerance
@@ -67,7 +67,7 @@ class Probe(Observer):
         def solve(*operands: Any) -> Tensor:
             result = solver_for(self.narrow.get(unit, ""), operands)(*operands)
             self._called[unit] = self._called.pop(unit, None)
-            if unit in self.surveys:
+            if unit in self.first_passes:
                 for name in self._names.get(unit, ()):
                     with aside():
                         narrowed = solver_for(name, operands)(*operands)
@@ -93,7 +93,7 @@ class Probe(Observer):
 
 def _local_error(layer: Layer, step: Step, name: str, actual: Tensor, expected: Tensor) -> float:
     (candidate,) = candidates_for(step.problem, name)
-    tolerance = layer.terms(step.problem).tolerance(step.problem, candidate)
+    tolerance = layer.constraints(step.problem).tolerance(step.problem, candidate)
     if accuracy.relative_error(actual, expected) > _HEADROOM * tolerance:
         return math.inf
     return squared_error([actual], [expected])

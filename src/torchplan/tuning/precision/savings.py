@@ -13,8 +13,8 @@ from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
 from torchplan.timing import Trial
-from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import CallSite, Usages
+from torchplan.tuning.first_pass import CallSite, Usages
+from torchplan.tuning.trial_runs import TrialRuns
 
 _LEAST_SAVING = 0.05  # of a layer's time
 
@@ -25,9 +25,13 @@ def unit_of(layer: Layer, problem: Problem) -> CallSite:
 
 
 def _hopefuls(layer: Layer, problem: Problem) -> set[str]:
-    if problem.direction != "forward" or problem.changing_weights or layer.terms(problem).lowers():
+    if (
+        problem.direction != "forward"
+        or problem.changing_weights
+        or layer.constraints(problem).lowers()
+    ):
         return set()
-    return {it.name for it in layer.terms(problem).narrow_rivals(problem)}
+    return {it.name for it in layer.constraints(problem).narrow_rivals(problem)}
 
 
 class Savings(Observer):
@@ -44,14 +48,14 @@ class Savings(Observer):
         new = site in self._usages and site not in self.trials and problem in layer.plan.choices
         if names and new and arrival.infers and time.perf_counter() < self._deadline:
             conditions = layer.conditions(problem, arrival, layer.plan.choices[problem])
-            terms = layer.terms(problem)._replace(narrow=frozenset(names))
-            bench = Bench(problem, conditions, operands, terms)
+            constraints = layer.constraints(problem)._replace(narrow=frozenset(names))
+            bench = Bench(problem, conditions, operands, constraints)
             self.trials[site] = race.race(bench, self._timings, self._deadline)
 
-    def measure(self, rehearsal: Rehearsal) -> dict[CallSite, dict[str, float]]:
+    def measure(self, runs: TrialRuns) -> dict[CallSite, dict[str, float]]:
         """For each unit, the seconds that each candidate saves over all examples."""
-        rehearsal.install(self, capturing=rehearsal.capturing([it for it, _ in self.entrants]))
-        rehearsal.run_all()
+        runs.install(self, capturing=runs.capturing([it for it, _ in self.entrants]))
+        runs.run_all()
         spent: defaultdict[CallSite, list[dict[str, float]]] = defaultdict(list)
         for site, trials in self.trials.items():
             calls = self._usages[site].calls

@@ -17,13 +17,13 @@ from torchplan.planning.evidence import Timings
 from torchplan.planning.frontier import Move, Option
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.examples import Example
+from torchplan.tuning.first_pass import CallSite
 from torchplan.tuning.precision import realism, sensitivity
 from torchplan.tuning.precision.measure import Measure, Metric
 from torchplan.tuning.precision.probe import Probe
 from torchplan.tuning.precision.savings import Savings, unit_of
 from torchplan.tuning.racer import Progress, settle_on
-from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import CallSite
+from torchplan.tuning.trial_runs import TrialRuns
 
 # The share of max_error that the examples may use, since other inputs err more. With few of them,
 # the worst is further from the worst there is.
@@ -42,34 +42,34 @@ class Search:
     """`seconds` is what the examples take in full precision."""
 
     def __init__(
-        self, rehearsal: Rehearsal, discovery: Discovery, seconds: float, deadline: float
+        self, runs: TrialRuns, discovery: Discovery, seconds: float, deadline: float
     ) -> None:
-        self._rehearsal, self._discovery = rehearsal, discovery
+        self._runs, self._discovery = runs, discovery
         self._seconds, self._deadline = seconds, deadline
-        bound = rehearsal.layers[""].settings.bound
+        bound = runs.layers[""].settings.bound
         assert bound
         self.bound = bound
         self._moves: list[Move] = []
 
     def run(self, metric: Metric | None, timings: Timings, progress: Progress) -> None:
         """Leaves the narrowed plan installed, or raises NoGain."""
-        rehearsal = self._rehearsal
-        if rehearsal.backward or any(it.went_backward for it in rehearsal.examples):
+        runs = self._runs
+        if runs.backward or any(it.went_backward for it in runs.examples):
             raise NoGain(
                 "it is for inference, and the examples ran with gradients. Call model.eval() "
                 "first, or pass backward=False"
             )
         if not (self.bound.max_error or metric):
             raise NoGain("every narrower arithmetic errs by more")
-        rehearsal.install()
+        runs.install()
         expected = self._discovery.expected
-        with suspended(rehearsal.model) if expected else contextlib.nullcontext():
-            self._measure = Measure(rehearsal, expected, metric)
+        with suspended(runs.model) if expected else contextlib.nullcontext():
+            self._measure = Measure(runs, expected, metric)
             self._measure.check_metric(self.bound.max_error)
         aim = self._aim() * self.bound.max_error
         progress(0, 3, "timing narrow kernels")
         races = Savings(self._discovery.usages, timings, time.perf_counter() + self._time_for(1e9))
-        savings = races.measure(rehearsal) if races.entrants else {}
+        savings = races.measure(runs) if races.entrants else {}
         self._time_for(0)
         if not savings:
             raise NoGain("no narrower candidate is allowed and faster in any layer")
@@ -78,7 +78,7 @@ class Search:
         self._probe, self._layers = Probe(savings), [layer for layer, _ in savings]
         self._install_probe()
         seconds = self._time_for(_SENSITIVITY_SECONDS)
-        options = sensitivity.options_for(rehearsal, self._probe, choosing, savings, seconds)
+        options = sensitivity.options_for(runs, self._probe, choosing, savings, seconds)
         self._moves = frontier.moves_for(options)
         count, errors = self._furthest(len(self._moves), choosing, aim)
         curve = ((it, self._gain(at)) for at, it in sorted(errors.items()) if it < math.inf)
@@ -89,9 +89,7 @@ class Search:
         if hidden := self._discrete(held_out):
             count, more = self._furthest(count, hidden, self.bound.max_error)
             errors[count] = max(errors.get(count, 0.0), more.get(count, 0.0))
-        self._verify(
-            count, len(held_out), aim, errors if self._discrete(rehearsal.examples) else {}
-        )
+        self._verify(count, len(held_out), aim, errors if self._discrete(runs.examples) else {})
         for (layer, problem), trials in races.trials.items():  # for reports, and later pins
             known = {
                 it.name: it for it in trials if it.name in races.entrants[unit_of(layer, problem)]
@@ -101,7 +99,7 @@ class Search:
                 layer.races[problem] = raced._replace(trials=merged)
 
     def _aim(self) -> float:
-        examples = self._rehearsal.examples
+        examples = self._runs.examples
         inputs = realism.count_inputs(examples, self._measure.answers.values())
         if doubts := " and ".join(realism.doubts(examples, inputs)):
             warnings.warn(
@@ -121,7 +119,7 @@ class Search:
 
     def _split(self) -> tuple[list[Example], list[Example]]:
         """Every third is held out, and so are those that the search has no time for."""
-        examples = self._rehearsal.examples
+        examples = self._runs.examples
         each = sum(self._discovery.seconds) / len(examples)
         affordable = max(int(self._time_for(_SEARCH_SECONDS) / _SEARCH_STEPS / each), 2)
         choosing = [it for at, it in enumerate(examples) if at % 3 != 1][:affordable]
@@ -134,7 +132,7 @@ class Search:
 
     def _install_probe(self) -> None:
         self._settle({})
-        self._rehearsal.install(self._probe, capturing=self._rehearsal.capturing(self._layers))
+        self._runs.install(self._probe, capturing=self._runs.capturing(self._layers))
 
     def _furthest(
         self, most: int, examples: list[Example], aim: float
@@ -170,14 +168,14 @@ class Search:
 
     def _verify(self, count: int, held_out: int, aim: float, probed: dict[int, float]) -> None:
         """In programs, as it will run. They add in another order, which moves each rounding."""
-        rehearsal, moves = self._rehearsal, self._moves
+        runs, moves = self._runs, self._moves
         limit = self.bound.max_error if held_out else (aim + self.bound.max_error) / 2
         for attempt in range(_VERIFICATIONS):
             if self._gain(count) < _LEAST_GAIN:
                 break
             self._settle(frontier.after(moves, count))
-            rehearsal.install()
-            errors = {it: self._measure.error_on(it) for it in rehearsal.examples}
+            runs.install()
+            errors = {it: self._measure.error_on(it) for it in runs.examples}
             worst = max(errors, key=errors.__getitem__)
             rare = self._measure.rare(errors) / _UNSEEN
             if max(errors[worst], rare) <= limit:
@@ -185,7 +183,7 @@ class Search:
                     "error": _round(max(errors[worst], probed.get(count, 0.0))),
                     "gain": _round(self._gain(count)),
                 }
-                found |= {"held_out": held_out, "weights": accuracy.digest_of(rehearsal.model)}
+                found |= {"held_out": held_out, "weights": accuracy.digest_of(runs.model)}
                 self.bound = msgspec.structs.replace(self.bound, **found)
                 return
             share = _RETREAT ** (attempt + 1)
@@ -202,7 +200,7 @@ class Search:
         for (layer, _), option in chosen.items():
             shares[layer] += option.variance
         total = sum(shares.values())
-        for layer in self._rehearsal.layers.values():
+        for layer in self._runs.layers.values():
             for problem, choice in layer.plan.choices.items():
                 own = None if problem.changing_weights else chosen.get(unit_of(layer, problem))
                 settle_on((layer, problem), choice.narrowed(own.candidate if own else ""))

@@ -1,4 +1,4 @@
-"""Rehearsal: runs of a model on its examples, each from the same state."""
+"""TrialRuns: runs of a model on its examples, each from the same state."""
 
 import contextlib
 import tempfile
@@ -12,17 +12,17 @@ from torchplan.attaching import installation
 from torchplan.native import private
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer
-from torchplan.tuning import copies, likeness
+from torchplan.tuning import copies, model_digest
 from torchplan.tuning.answers import Answers, values_in
 from torchplan.tuning.examples import Example, wants_backward
-from torchplan.tuning.ledger import bytes_held
-from torchplan.tuning.reach import is_unborn
+from torchplan.tuning.memory_tracker import bytes_held
+from torchplan.tuning.reachable import is_unborn
 from torchplan.tuning.snapshot import Snapshot
 
 _SAMPLE = 256  # elements that are kept of each gradient, under max_memory
 
 
-class Rehearsal:
+class TrialRuns:
     """The examples call `callee`. It is the model, unless a working copy stands in for that."""
 
     def __init__(
@@ -96,7 +96,7 @@ class Rehearsal:
 
     def digest(self, example: Example) -> str:
         """Another model or example has another."""
-        return likeness.digest(
+        return model_digest.digest(
             self._callee, [example.given, (self.backward, private.any_autocast())]
         )
 
@@ -131,13 +131,13 @@ def _is_plain(tensor: Tensor) -> bool:
 
 
 @contextlib.contextmanager
-def rehearsing(
+def trial_runs(
     model: nn.Module,
     layers: installation.Layers,
     given: Sequence[Any],
     backward: bool | None,
     keep: bool = True,
-) -> Iterator[Rehearsal]:
+) -> Iterator[TrialRuns]:
     """`keep` is as in `installation.editing`, for the model's working copies."""
     examples = [Example(example, number, model) for number, example in enumerate(given, 1)]
     functions = [example.function for example in examples if example.function]
@@ -148,17 +148,17 @@ def rehearsing(
         Snapshot(model.modules(), functions, spill) as snapshot,
     ):
         backward = wants_backward(model, examples, backward)
-        rehearsal = Rehearsal(model, layers, examples, backward, snapshot, model)
-        working = {} if frugal else rehearsal.find_working_copies()
+        runs = TrialRuns(model, layers, examples, backward, snapshot, model)
+        working = {} if frugal else runs.find_working_copies()
         if not working:
-            yield rehearsal
+            yield runs
             return
         with (
             copies.standing_in(model, layers, working, keep) as (subject, standing),
             Snapshot(model.modules(), functions) as settled,
         ):
-            on_copies = Rehearsal(subject, standing, examples, backward, settled, model)
-            on_copies.out_of_reach = rehearsal.out_of_reach
+            on_copies = TrialRuns(subject, standing, examples, backward, settled, model)
+            on_copies.out_of_reach = runs.out_of_reach
             yield on_copies
 
 

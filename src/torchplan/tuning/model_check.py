@@ -20,9 +20,9 @@ from torchplan.tuning.answers import Gap, gap_between
 from torchplan.tuning.checking import gap_to_stock
 from torchplan.tuning.discovery import Discovery, Outputs
 from torchplan.tuning.examples import Example
+from torchplan.tuning.first_pass import CallSite, Usages
 from torchplan.tuning.racer import Racer, chosen_trial, settle_on, trials_of
-from torchplan.tuning.rehearsal import Rehearsal
-from torchplan.tuning.survey import CallSite, Usages
+from torchplan.tuning.trial_runs import TrialRuns
 
 # Each attempt looks at a first part of the model, and replaces a share of the least accurate
 # choices there. The first layers go first, since all that follows magnifies their errors.
@@ -52,13 +52,13 @@ class Comparison(NamedTuple):
         return self.by_layer is None or self.by_layer > (1 / _CLEAR_GAIN if trains else _LEAST_GAIN)
 
 
-def set_capture(rehearsal: Rehearsal, capture: bool) -> None:
-    for layer in rehearsal.layers.values():
+def set_capture(runs: TrialRuns, capture: bool) -> None:
+    for layer in runs.layers.values():
         layer.settings = msgspec.structs.replace(layer.settings, capture=capture)
 
 
-def _has_graphs(rehearsal: Rehearsal) -> bool:
-    return any(graphs.all_captures() for graphs in graphs_in(rehearsal.model).values())
+def _has_graphs(runs: TrialRuns) -> bool:
+    return any(graphs.all_captures() for graphs in graphs_in(runs.model).values())
 
 
 def is_forced(site: CallSite) -> bool:
@@ -77,7 +77,7 @@ def revert(sites: Iterable[CallSite], discovery: Discovery, stock_fits: bool) ->
 
 
 def keep_answers(
-    rehearsal: Rehearsal, discovery: Discovery, racer: Racer, expected: Outputs, deadline: float
+    runs: TrialRuns, discovery: Discovery, racer: Racer, expected: Outputs, deadline: float
 ) -> Gap:
     """Replaces the least accurate choices until outputs and gradients are stock's."""
     allowance = discovery.allowance()
@@ -85,18 +85,18 @@ def keep_answers(
     attempts = iter(_DEMOTIONS)
     for number in itertools.count():
         try:
-            gap = gap_to_stock(rehearsal, discovery, expected)
+            gap = gap_to_stock(runs, discovery, expected)
         except ExampleError:
             break
         if gap.is_within(allowance):
             return gap
         error = gap.outputs or 0.0
-        if number == 0 and _has_graphs(rehearsal) and allowance < error / unlike:
+        if number == 0 and _has_graphs(runs) and allowance < error / unlike:
             # Code that asks whether it is being compiled may have taken another branch.
-            with without_graphs(rehearsal.model):
-                by_layer = gap_between(rehearsal.run_all(), expected)
+            with without_graphs(runs.model):
+                by_layer = gap_between(runs.run_all(), expected)
             if by_layer.is_within(allowance):
-                set_capture(rehearsal, False)
+                set_capture(runs, False)
                 continue
         racer.inaccurate, directions = True, ("forward",) if error > allowance else GRADIENTS
         demoted = (_demote(discovery, racer, depth, share, directions) for depth, share in attempts)
@@ -104,7 +104,7 @@ def keep_answers(
             break
     racer.inaccurate = True
     revert(racer.raced, discovery, stock_fits=False)
-    return gap_to_stock(rehearsal, discovery, expected)
+    return gap_to_stock(runs, discovery, expected)
 
 
 def _demote(
@@ -122,7 +122,7 @@ def _demote(
 
 
 def compare(
-    rehearsal: Rehearsal, example: Example, usages: Usages, timings: Timings, deadline: float
+    runs: TrialRuns, example: Example, usages: Usages, timings: Timings, deadline: float
 ) -> Comparison | None:
     """None if there is no time for it.
 
@@ -131,10 +131,10 @@ def compare(
     calls = sorted(f"{it.name} {problem!r} {use.calls}" for (it, problem), use in usages.items())
     description = {
         "op": "model",
-        "model": type(rehearsal.model).__name__,
+        "model": type(runs.model).__name__,
         "calls": hashlib.sha256("\0".join(calls).encode(errors="replace")).hexdigest()[:32],
-        "digest": rehearsal.digest(example),
-        "fused": any(layer.fuses() for layer in rehearsal.layers.values()),
+        "digest": runs.digest(example),
+        "fused": any(layer.fuses() for layer in runs.layers.values()),
     }
     key = key_of_model(description, max((p.device for _, p in usages), default="cpu"))
     in_layers = _in_layers(usages)
@@ -142,7 +142,7 @@ def compare(
     if {"stock", "rest"} <= known.keys() and known["rest"] + in_layers > 0:
         return Comparison(known["stock"], known["rest"] + in_layers, True, known.get("by_layer"))
     contention = machine.Contention()
-    if comparison := time_against_stock(rehearsal, example, deadline):
+    if comparison := time_against_stock(runs, example, deadline):
         seconds = {"stock": comparison.stock, "rest": comparison.planned - in_layers}
         seconds |= {"by_layer": comparison.by_layer} if comparison.by_layer else {}
         timings.put(key, seconds, timings.all_shared and not contention.was_high(), replace=True)
@@ -178,20 +178,20 @@ def _in_layers(usages: Usages) -> float:
 
 
 def time_against_stock(
-    rehearsal: Rehearsal, example: Example, deadline: float, by_layer: bool = True
+    runs: TrialRuns, example: Example, deadline: float, by_layer: bool = True
 ) -> Comparison | None:
     """Stock's median time, and that over the median gain of runs in turn."""
     pairs: list[tuple[float, float]] = []
     started = time.perf_counter()
     # Rewinding empties the caches, which a short call would have had to itself.
-    warm = started < deadline and rehearsal.time(example) < _SHORT
+    warm = started < deadline and runs.time(example) < _SHORT
     pair_seconds = (time.perf_counter() - started) * 3 * (1 + warm)
     while len(pairs) < _PAIRS[0] or (len(pairs) < _PAIRS[1] and sum(map(sum, pairs)) < _SECONDS):
         if (started := time.perf_counter()) + pair_seconds > deadline:
             break
-        with suspended(rehearsal.model):
-            stock = rehearsal.time(example, warm)
-        pairs.append((stock, rehearsal.time(example, warm)))
+        with suspended(runs.model):
+            stock = runs.time(example, warm)
+        pairs.append((stock, runs.time(example, warm)))
         pair_seconds = time.perf_counter() - started
         if _is_plain(*pairs[0]):
             break
@@ -199,7 +199,7 @@ def time_against_stock(
         return None
     before = statistics.median(stock for stock, _ in pairs)
     planned = before / statistics.median(stock / ours for stock, ours in pairs)
-    ratio = _time_by_layer(rehearsal, example, warm, deadline) if by_layer else None
+    ratio = _time_by_layer(runs, example, warm, deadline) if by_layer else None
     return Comparison(before, planned, by_layer=ratio)
 
 
@@ -208,14 +208,12 @@ def _is_plain(slow: float, fast: float) -> bool:
     return slow > _PLAIN_GAIN * fast and slow > _LONG
 
 
-def _time_by_layer(
-    rehearsal: Rehearsal, example: Example, warm: bool, deadline: float
-) -> float | None:
+def _time_by_layer(runs: TrialRuns, example: Example, warm: bool, deadline: float) -> float | None:
     ratios: list[float] = []
-    while _has_graphs(rehearsal) and len(ratios) < _BY_LAYER and time.perf_counter() < deadline:
-        with without_graphs(rehearsal.model):
-            by_layer = rehearsal.time(example, warm or not ratios)
-        ratios.append(by_layer / (planned := rehearsal.time(example, warm)))
+    while _has_graphs(runs) and len(ratios) < _BY_LAYER and time.perf_counter() < deadline:
+        with without_graphs(runs.model):
+            by_layer = runs.time(example, warm or not ratios)
+        ratios.append(by_layer / (planned := runs.time(example, warm)))
         if _is_plain(by_layer, planned):
             return ratios[-1]
         if len(ratios) > 1 and min(ratios) > _CLEAR_GAIN:

@@ -1,4 +1,4 @@
-"""Terms: the pin and the rules that bind one problem, and which candidates they let in."""
+"""Constraints: the pin and the rules that bind one problem, and which candidates they let in."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -35,7 +35,7 @@ def pin_applies(pin: Pin, op: str, direction: Direction) -> bool:
     return any(direction in candidate.directions for candidate in family)
 
 
-class Terms(NamedTuple):
+class Constraints(NamedTuple):
     rules: Rules = Rules()
     pin: str | None = None
     room: int | None = None  # what max_memory leaves for workspace and packed weights
@@ -43,7 +43,9 @@ class Terms(NamedTuple):
     narrow: frozenset[str] = frozenset()  # the candidates that max_error lets in
 
     @classmethod
-    def about(cls, plan: LayerPlan, settings: Settings, op: str, direction: Direction) -> "Terms":
+    def about(
+        cls, plan: LayerPlan, settings: Settings, op: str, direction: Direction
+    ) -> "Constraints":
         rules = settings.rules
         for key in (EVERY_OP, op):
             if key in plan.rules:
@@ -133,8 +135,8 @@ class Terms(NamedTuple):
     def narrow_rivals(self, problem: Problem) -> list[Candidate[Any]]:
         """The narrow candidates that would be worth timing, if max_error let them in."""
         narrow = [it for it in candidates_for(problem) if it.lowers_to]
-        terms = self._replace(narrow=frozenset(it.name for it in narrow))
-        able = (it for it in narrow if terms.screen(it, problem).status == "ok")
+        constraints = self._replace(narrow=frozenset(it.name for it in narrow))
+        able = (it for it in narrow if constraints.screen(it, problem).status == "ok")
         return [it for it in able if not it.hopeless(problem, "channels_last")]
 
     def _objections_to_narrowing(self, candidate: Candidate[Any]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""Ledger: the bytes that the tensors made in one pass hold, as they come and go."""
+"""MemoryTracker: the bytes that the tensors made in one pass hold, as they come and go."""
 
 import contextlib
 import weakref
@@ -11,7 +11,7 @@ from torch import Tensor
 from torchplan import accuracy
 from torchplan.errors import RuleError
 from torchplan.native import private
-from torchplan.planning.terms import name_layer
+from torchplan.planning.constraints import name_layer
 from torchplan.runtime import fallback
 from torchplan.timing import Trial
 from torchplan.trees import tensors_in
@@ -31,7 +31,7 @@ def bytes_held(tensors: Iterable[Tensor]) -> int:
     return sum(storage.nbytes() for storage in _storages(tensors).values())
 
 
-class Ledger:
+class MemoryTracker:
     def __init__(self, limit: int, resident: int) -> None:
         self._limit, self._resident = limit, resident
         self._watched: dict[int, weakref.ref[Any]] = {}

@@ -9,21 +9,21 @@ from typing import Any
 from torch import Tensor, nn
 
 from torchplan.planning.evidence import digest_of_code
-from torchplan.tuning import reach
+from torchplan.tuning import reachable
 
 
 def digest(model: nn.Module, others: Iterable[Any]) -> str:
     """Of their classes, code, settings and shapes, and not of the values of any weight."""
     kinds = {type(module) for module in model.modules()}
     forwards = [kind.forward for kind in kinds if not kind.__module__.startswith("torch.")]
-    found = reach.everything_from(model.modules(), [*others, *forwards])
+    found = reachable.everything_from(model.modules(), [*others, *forwards])
     facts = sorted(repr(_facts_of(each)) for each in found)
     return hashlib.sha256("\0".join(facts).encode(errors="replace")).hexdigest()[:32]
 
 
 def _facts_of(value: Any) -> list[Any]:
     kind: Any = type(value)
-    facts: list[Any] = [kind.__qualname__, reach.atoms_in(value)]
+    facts: list[Any] = [kind.__qualname__, reachable.atoms_in(value)]
     if isinstance(value, FunctionType):
         facts.append(digest_of_code([value]))
     elif isinstance(value, nn.Module):

@@ -16,15 +16,15 @@ from torchplan.errors import FallbackWarning, PlanWarning, RuleError, UsageError
 from torchplan.native import private
 from torchplan.operation import FLOATS, Operation
 from torchplan.plan import Plan
+from torchplan.planning.constraints import Constraints, name_layer, pin_applies
 from torchplan.planning.race import winner
-from torchplan.planning.terms import Terms, name_layer, pin_applies
 from torchplan.problem import Direction, Problem
 from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
 from torchplan.tuning import copies
 from torchplan.verbs import arguments
-from torchplan.verbs.borrowing import borrowed_by
 from torchplan.verbs.plans import snapshot
+from torchplan.verbs.uncalled_layers import borrowed_by
 
 
 def pin(
@@ -68,7 +68,9 @@ def pin(
         for layer in chosen:
             _check_module(layer)
             _choose_again(layer)
-        if all_layers[""].settings.bound and any(Terms(pin=it).lowers() for it in names.values()):
+        if all_layers[""].settings.bound and any(
+            Constraints(pin=it).lowers() for it in names.values()
+        ):
             message = "max_error was measured without this pin, and may not hold. Tune again."
             warnings.warn(message, PlanWarning, stacklevel=2)
         if set(names.values()) != {AUTO}:
@@ -189,7 +191,7 @@ def _sketches(module: nn.Module, operation: Operation[Any]) -> list[Problem]:
 
 
 def _check_module(layer: Layer) -> None:
-    """Raises if the terms leave no candidate whatever the input."""
+    """Raises if the constraints leave no candidate whatever the input."""
     module = layer.module()
     operation = module is not None and operation_of(type(module))
     if module is None or not operation:
@@ -199,13 +201,15 @@ def _check_module(layer: Layer) -> None:
     for direction in (d for d in operation.directions if d == "forward" or d in named):
         refusal = None
         for problem in (sketch.towards(direction) for sketch in sketches):
-            terms = layer.terms(problem)
-            terms = terms._replace(rules=msgspec.structs.replace(terms.rules, max_workspace=None))
-            trials = terms.screen_all(problem)
-            if any(it.status == "ok" for it in trials) or _needs_sizes(terms.pin, problem):
+            constraints = layer.constraints(problem)
+            constraints = constraints._replace(
+                rules=msgspec.structs.replace(constraints.rules, max_workspace=None)
+            )
+            trials = constraints.screen_all(problem)
+            if any(it.status == "ok" for it in trials) or _needs_sizes(constraints.pin, problem):
                 break
             where = f"{problem.op} {direction} in {name_layer(layer.name)}"
-            refusal = refusal or terms.impasse(where, problem, trials)
+            refusal = refusal or constraints.impasse(where, problem, trials)
         else:
             if refusal:
                 raise refusal
@@ -221,11 +225,11 @@ def _needs_sizes(pin: str | None, problem: Problem) -> bool:
 
 
 def _choose_again(layer: Layer) -> None:
-    """Where tuning has timed the candidates, new terms need no new timing."""
+    """Where tuning has timed the candidates, new pins and rules need no new timing."""
     for problem, (trials, tuned) in layer.races.items():
-        terms = layer.terms(problem)
-        allowed = {trial.name for trial in terms.screen_all(problem) if trial.status == "ok"}
-        tolerance = terms.rules.tolerance
+        constraints = layer.constraints(problem)
+        allowed = {trial.name for trial in constraints.screen_all(problem) if trial.status == "ok"}
+        tolerance = constraints.rules.tolerance
         entrants = [
             trial
             for trial in trials

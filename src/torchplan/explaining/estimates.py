@@ -12,9 +12,9 @@ from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS
 from torchplan.operation import Bilinear, Operands
 from torchplan.planning.bench import Bench
+from torchplan.planning.constraints import Constraints
 from torchplan.planning.lookup import is_planned
 from torchplan.planning.screening import screen, screen_one
-from torchplan.planning.terms import Terms
 from torchplan.problem import Problem
 from torchplan.report.rows import Row
 from torchplan.runtime.layer import Layer
@@ -43,25 +43,25 @@ def _seconds(bench: Bench, candidate: Candidate[Any]) -> float:
     return first if first > _LONG else min(first, bench.time(candidate))
 
 
-def _one_of_each_family(terms: Terms, problem: Problem) -> Iterable[Candidate[Any]]:
-    pairs = zip(terms.candidates(problem), screen(terms, problem), strict=True)
+def _one_of_each_family(constraints: Constraints, problem: Problem) -> Iterable[Candidate[Any]]:
+    pairs = zip(constraints.candidates(problem), screen(constraints, problem), strict=True)
     able = (it for it, trial in pairs if trial.status == "ok" and it.native)
     hopeful = [it for it in able if not it.hopeless(problem, problem.layout)]
     return {it.family: it for it in reversed(hopeful)}.values()
 
 
-def _seconds_in_a_larger_batch(step: Step, terms: Terms, operands: Operands) -> float:
+def _seconds_in_a_larger_batch(step: Step, constraints: Constraints, operands: Operands) -> float:
     """For as many inputs as now."""
     batch, *rest = step.problem.input
     problem = msgspec.structs.replace(step.problem, input=(TIMES_THE_BATCH * batch, *rest))
-    if screen_one(terms, step.candidate, problem).status != "ok":
+    if screen_one(constraints, step.candidate, problem).status != "ok":
         return math.inf
     larger = (torch.cat([operands[0]] * TIMES_THE_BATCH), *operands[1:])
-    bench = Bench(problem, step.conditions, larger, terms)
+    bench = Bench(problem, step.conditions, larger, constraints)
     return _seconds(bench, step.candidate) / TIMES_THE_BATCH
 
 
-class Prospects:
+class Estimates:
     def __init__(self, infers: bool) -> None:
         self._infers, self._spent = infers, 0.0
         self._ratios: dict[Any, Ratios] = {}
@@ -71,15 +71,15 @@ class Prospects:
     def look_at(
         self, row: Row, layer: Layer, step: Step, operands: Operands, bench: Callable[[], Bench]
     ) -> None:
-        problem, terms = step.problem, layer.terms(step.problem)
+        problem, constraints = step.problem, layer.constraints(step.problem)
         if layer.limits_memory():
             return
         rivals: list[tuple[str, Candidate[Any]]] = []
         if not is_planned(layer.plan, problem):
-            rivals += ((TUNED, it) for it in _one_of_each_family(terms, problem))
+            rivals += ((TUNED, it) for it in _one_of_each_family(constraints, problem))
         fixed = layer.settings.bound or problem.changing_weights or step.candidate.lowers_to
         if self._infers and not fixed:
-            narrow = terms.narrow_rivals(problem)
+            narrow = constraints.narrow_rivals(problem)
             rivals += ((it.lowers_to, it) for it in narrow if it.lowers_to in PRECISIONS[0.1])
         batches = self._infers and isinstance(OPERATIONS[problem.op], Bilinear)
         batches = batches and len(problem.input) > 1
@@ -91,7 +91,7 @@ class Prospects:
             started, now = time.perf_counter(), _seconds(bench(), step.candidate)
             times = [(_seconds(bench(), it), change) for change, it in rivals]
             if batches and now < _SHORT:
-                times.append((_seconds_in_a_larger_batch(step, terms, operands), BATCHED))
+                times.append((_seconds_in_a_larger_batch(step, constraints, operands), BATCHED))
             best_last = sorted(times, reverse=True) if 0 < now < math.inf else []
             self._ratios[key] = {change: seconds / now for seconds, change in best_last}
             self._spent += time.perf_counter() - started

@@ -20,9 +20,9 @@ from torchplan.choice import Choice
 from torchplan.native import private
 from torchplan.operation import Operands
 from torchplan.planning.bench import timed
+from torchplan.planning.constraints import Constraints
 from torchplan.planning.screening import screen
 from torchplan.planning.solver import Solver
-from torchplan.planning.terms import Terms
 from torchplan.problem import GRADIENTS, Problem
 from torchplan.rules import Rules
 from torchplan.runtime import fallback
@@ -32,13 +32,13 @@ from torchplan.runtime.observer import Arrival, Observer, Step
 from torchplan.timing import Trial
 from torchplan.trees import tensors_in
 from torchplan.tuning.counting import Counting
-from torchplan.tuning.ledger import Ledger
+from torchplan.tuning.memory_tracker import MemoryTracker
 
 CallSite = tuple[Layer, Problem]
 
 
 class Usage(msgspec.Struct):
-    """How one example uses a site. Sizes are bytes, and known only with a ledger."""
+    """How one example uses a site. Sizes are bytes, and known only with a memory tracker."""
 
     calls: int = 0
     seconds: float = 0.0
@@ -49,13 +49,13 @@ class Usage(msgspec.Struct):
 Usages = dict[CallSite, Usage]
 
 
-class Survey(Observer):
-    """With a ledger, every problem goes to a candidate that needs little memory."""
+class FirstPass(Observer):
+    """With a memory tracker, every problem goes to a candidate that needs little memory."""
 
     def __init__(
-        self, holding: bool, ledger: Ledger | None = None, until: float = math.inf
+        self, holding: bool, tracker: MemoryTracker | None = None, until: float = math.inf
     ) -> None:
-        self.holding, self._ledger, self._until = holding, ledger, until
+        self.holding, self._tracker, self._until = holding, tracker, until
         self._counting = Counting()
         self._saw_images = False  # until then, nothing is held and no result is followed
         self._useful: set[CallSite] = set()
@@ -70,15 +70,15 @@ class Survey(Observer):
     def choose(
         self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
     ) -> Choice:
-        terms = layer.terms(problem)
-        limits = Terms(Rules(max_workspace=terms.rules.max_workspace))
+        constraints = layer.constraints(problem)
+        limits = Constraints(Rules(max_workspace=constraints.rules.max_workspace))
         self.stock_may_run &= screen(limits, problem)[0].status == "ok"
-        pairs = zip(terms.candidates(problem), screen(terms, problem), strict=True)
+        pairs = zip(constraints.candidates(problem), screen(constraints, problem), strict=True)
         able = [pair for pair in pairs if pair[1].status == "ok"]
         self.holding &= time.perf_counter() < self._until
         hold = self.holding and OPERATIONS[problem.op].likes_channels_last
         advice = Choice(STOCK, hold)
-        if self._ledger:
+        if self._tracker:
             able.sort(key=lambda it: (it[1].packed, it[1].footprint))
         return advice.with_candidate(able[0][0].name) if able else advice
 
@@ -86,19 +86,21 @@ class Survey(Observer):
         site, conditions = (layer, step.problem), step.conditions
         likes_it = OPERATIONS[step.problem.op].likes_channels_last
         self._saw_images |= OPERATIONS[step.problem.op].kind not in ("linear", "attention")
-        trial = self.ran[site] = Terms().screen(step.candidate, step.problem)
+        trial = self.ran[site] = Constraints().screen(step.candidate, step.problem)
 
         def solver(first: Any, *others: Any) -> Any:
             origins = origins_of([first])
             if likes_it and step.problem.direction not in GRADIENTS:
                 self._useful |= origins
             usage = self.usages.setdefault(site, Usage())
-            with self._ledger.call(layer.name, trial) if self._ledger else contextlib.nullcontext():
+            with (
+                self._tracker.call(layer.name, trial) if self._tracker else contextlib.nullcontext()
+            ):
                 seconds, result = timed(step.problem.device, lambda: step.solver(first, *others))
             usage.calls, usage.seconds = usage.calls + 1, usage.seconds + seconds
-            if self._ledger:
-                self._ledger.add(result, (first, others))
-                usage.alive = max(usage.alive, self._ledger.alive)
+            if self._tracker:
+                self._tracker.add(result, (first, others))
+                usage.alive = max(usage.alive, self._tracker.alive)
                 usage.operands = sum(each.nbytes for each in tensors_in((first, others, result)))
             if step.problem.direction == "forward" and OPERATIONS[step.problem.op].kind == "conv":
                 self._counting.convolved(layer, result)
