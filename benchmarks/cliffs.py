@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 
 import torchplan
-from torchplan.accuracy import relative_error
+from torchplan.common.accuracy import relative_error
+from torchplan.common.trees import tensors_in
 from torchplan.comparing.timing import interleaved
-from torchplan.machine import Machine
-from torchplan.trees import tensors_in
+from torchplan.nouns.machine import Machine
 
 
 class Case(NamedTuple):

@@ -21,9 +21,9 @@ from torch import Tensor, nn
 
 import torchplan
 from torchplan import cmake
-from torchplan.accuracy import relative_error
+from torchplan.common.accuracy import relative_error
 from torchplan.comparing.timing import interleaved
-from torchplan.machine import Machine
+from torchplan.nouns.machine import Machine
 
 HERE = Path(__file__).parent
 Runner = Callable[[], object]

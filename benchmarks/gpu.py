@@ -27,9 +27,9 @@ from gpu_workloads import MODELS, WORKLOADS
 from torch import Tensor, nn
 
 import torchplan
+from torchplan.common.units import format_size
 from torchplan.errors import summarize
 from torchplan.native.cudnn import engines, library
-from torchplan.units import format_size
 
 MODEL_SECONDS, CASE_SECONDS, LSTM_SECONDS, PROBE_SECONDS = 410, 80, 30, 20
 TUNING_SECONDS = 12  # for one workload

@@ -15,9 +15,9 @@ from torch import nn
 import torchplan
 from torchplan.candidates import candidates_for
 from torchplan.candidates.conv import cudnn_limits
+from torchplan.common.units import format_size
 from torchplan.explaining.dry_run import sites_of
 from torchplan.native.cudnn import gpu, profiles
-from torchplan.units import format_size
 
 PROFILE = Path("build/gpu/profile.json")
 

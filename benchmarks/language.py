@@ -20,8 +20,8 @@ import torchplan
 from torchplan.comparing.comparison import OURS, Result, compare
 from torchplan.comparing.peers import PEERS as EVERY_PEER
 from torchplan.comparing.task import Task, difference, outputs_of
-from torchplan.example import decode
-from torchplan.machine import Machine
+from torchplan.nouns.example import decode
+from torchplan.nouns.machine import Machine
 
 
 def _planned(work: Work, budget: float | None) -> tuple[nn.Module, float, float]:

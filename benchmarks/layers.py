@@ -10,7 +10,7 @@ from torch import nn
 
 import torchplan
 from torchplan.comparing.timing import interleaved
-from torchplan.machine import Machine
+from torchplan.nouns.machine import Machine
 
 FAMILIES = ("winograd", "direct", "depthwise", "onednn", "aten", "nnpack")
 

@@ -19,8 +19,8 @@ from torchplan.cli.unet import UNet
 from torchplan.comparing.comparison import OURS, compare
 from torchplan.comparing.peers import PEERS
 from torchplan.comparing.task import Task
-from torchplan.example import Call
-from torchplan.machine import Machine
+from torchplan.nouns.example import Call
+from torchplan.nouns.machine import Machine
 
 MODELS = (
     "mobilenet_v2,mobilenet_v3_large,shufflenet_v2_x1_0,efficientnet_b0,yolo11n,"

@@ -10,8 +10,8 @@ import torchvision
 from torch import nn
 
 import torchplan
-from torchplan.candidate import Kernel
-from torchplan.machine import Machine
+from torchplan.nouns.candidate import Kernel
+from torchplan.nouns.machine import Machine
 
 CALLS = 50
 

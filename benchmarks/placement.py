@@ -12,7 +12,7 @@ from torch import nn
 
 import torchplan
 from torchplan.comparing.timing import interleaved
-from torchplan.machine import Machine
+from torchplan.nouns.machine import Machine
 from torchplan.placement import partition
 from torchplan.placement.assignment import Outline
 from torchplan.verbs import splitting

@@ -19,10 +19,10 @@ from precision_work import USUAL, WORK, Inputs, Work
 from torch import Tensor, nn
 
 import torchplan
-from torchplan.accuracy import relative_error
+from torchplan.common.accuracy import relative_error
 from torchplan.comparing.timing import interleaved
 from torchplan.errors import summarize
-from torchplan.machine import Machine
+from torchplan.nouns.machine import Machine
 
 Contender = list[Callable[[Inputs], Tensor]]  # as a work's `calls`
 

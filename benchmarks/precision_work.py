@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torchplan.comparing import exporters
 from torchplan.comparing.exporters import converted
 from torchplan.comparing.task import Runner, Task
-from torchplan.example import Call
+from torchplan.nouns.example import Call
 
 EXAMPLES, UNSEEN = 12, 40
 

@@ -15,8 +15,8 @@ from language_work import MINILM, load, tokens
 from torch import Tensor, nn
 
 import torchplan
-from torchplan.accuracy import relative_error
-from torchplan.machine import Machine
+from torchplan.common.accuracy import relative_error
+from torchplan.nouns.machine import Machine
 
 _TURN = 0.5  # seconds
 _models: dict[str, nn.Module] = {}  # of this process, which its threads share

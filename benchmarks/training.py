@@ -12,8 +12,8 @@ import torchplan
 from torchplan.comparing.comparison import OURS, compare
 from torchplan.comparing.peers import PEERS
 from torchplan.comparing.task import Runner, Task
-from torchplan.example import Call
-from torchplan.machine import Machine
+from torchplan.nouns.example import Call
+from torchplan.nouns.machine import Machine
 
 # The batch, and the side of an image or the number of tokens.
 STEPS = {

@@ -9,8 +9,8 @@ from support import Call, assert_close, conv, image, tune_regardless
 from torch import nn
 
 import torchplan
+from torchplan.common.trees import tensors_in
 from torchplan.graph.program import Program
-from torchplan.trees import tensors_in
 
 MODES = pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 

@@ -8,7 +8,7 @@ from support import assert_close, conv, gradients
 from torch import nn
 
 import torchplan
-from torchplan.trees import tensors_in
+from torchplan.common.trees import tensors_in
 
 
 def placed(model, *devices, **options):

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import torchplan
-from torchplan.trees import tensors_in
+from torchplan.common.trees import tensors_in
 from torchplan.tuning import model_check
 
 RELEASED = Path(__file__).with_name("released")

@@ -16,7 +16,7 @@ from torchplan.errors import (
 )
 
 if TYPE_CHECKING:
-    from torchplan.candidate import Candidate
+    from torchplan.nouns.candidate import Candidate
     from torchplan.placement.devices import best_device
     from torchplan.placement.on_device import OnDevice
     from torchplan.plan import Plan
@@ -65,7 +65,7 @@ __all__ = [
 
 # These load on first use, so that the command can answer --help without importing torch.
 _HOMES = {
-    "candidate": ("Candidate",),
+    "nouns.candidate": ("Candidate",),
     "placement.devices": ("best_device",),
     "placement.on_device": ("OnDevice",),
     "plan": ("Plan",),
@@ -77,7 +77,7 @@ _HOMES = {
     "verbs.place": ("place",),
     "verbs.plans": ("apply", "plan_of", "refresh", "reset"),
     "verbs.register": ("register", "unregister"),
-    "verbs.steer": ("pin", "require"),
+    "verbs.pin": ("pin", "require"),
     "verbs.tune": ("tune",),
 }
 

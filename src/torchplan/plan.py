@@ -4,16 +4,16 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from torchplan.choice import EVERY_OP, PlanData
+from torchplan.common.grouping import Names, Traits, counted, grouped, spanned
+from torchplan.common.text import columns, layer_label
+from torchplan.common.units import format_seconds
 from torchplan.errors import UsageError
-from torchplan.grouping import Names, Traits, counted, grouped, spanned
-from torchplan.outcome import Outcome
+from torchplan.nouns.choice import EVERY_OP, PlanData
+from torchplan.nouns.outcome import Outcome
+from torchplan.nouns.problem import Problem
 from torchplan.placement.split import Split
 from torchplan.planning.evidence import Times
-from torchplan.problem import Problem
 from torchplan.store import plan_file
-from torchplan.text import columns, layer_label
-from torchplan.units import format_seconds
 
 
 class Plan:

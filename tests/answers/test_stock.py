@@ -10,7 +10,7 @@ from support import assert_close, candidates, conv, image, pinned, rows, tune_re
 from torch import nn
 
 import torchplan
-from torchplan.accuracy import relative_error
+from torchplan.common.accuracy import relative_error
 
 BOTH_WAYS = pytest.mark.parametrize("set_up", [captured, lambda it: pinned(it.eval(), "direct")])
 

@@ -12,7 +12,7 @@ from support import python
 
 import torchplan
 from torchplan.cli.inputs import parse_input
-from torchplan.units import parse_size
+from torchplan.common.units import parse_size
 
 MODEL = """
 from torch import nn

@@ -8,7 +8,7 @@ from support import conv, image
 from torchplan.comparing import comparison
 from torchplan.comparing.peers import PEERS, Peer
 from torchplan.comparing.task import Task, difference, outputs_of
-from torchplan.example import Call
+from torchplan.nouns.example import Call
 
 MODEL = "from torch import nn\nmake = lambda: nn.Sequential(nn.Conv2d(3, 8, 3), nn.ReLU())\n"
 

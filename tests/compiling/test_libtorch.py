@@ -27,7 +27,7 @@ from torchplan.compiling import call_export, schemas
 from torchplan.compiling.call import Call, Norm, Stage, encoded_options
 from torchplan.compiling.directions import operands_of
 from torchplan.native import extension
-from torchplan.rules import DEFAULT_TOLERANCE
+from torchplan.nouns.rules import DEFAULT_TOLERANCE
 
 PADDED = ((1, 1), (1, 1), (1, 1), False, (0, 0), 1)  # as torch.convolution takes them
 

@@ -11,7 +11,7 @@ from support import assert_close, image, small_cnn
 import torchplan
 from torchplan.candidates import OPERATIONS
 from torchplan.compiling import axes, schemas
-from torchplan.rules import DEFAULT_TOLERANCE
+from torchplan.nouns.rules import DEFAULT_TOLERANCE
 
 CONV = {"op": "conv2d", "options": [[1, 1], [1, 1], [1, 1], 1]}
 WINDOWS = {"kernel": [2, 2], "stride": [2, 2], "padding": [0, 0], "dilation": [1, 1]}

@@ -12,10 +12,10 @@ from support import Call, assert_close
 
 import torchplan
 from torchplan.attaching.attach import dispatcher_of
-from torchplan.candidate import belongs
 from torchplan.candidates import OPERATIONS
+from torchplan.common.trees import tensors_in
 from torchplan.native import extension, private
-from torchplan.trees import tensors_in
+from torchplan.nouns.candidate import belongs
 
 ONLY_ON_CUDA = ("cudnn", "aten.depthwise", "aten.efficient", "tf32")
 ONLY_ON_CPU = ("onednn", "nnpack", "mkl", "int8", "weights8")

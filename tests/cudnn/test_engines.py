@@ -18,8 +18,8 @@ from torchplan.candidates.conv import cudnn_terms as constraints
 from torchplan.native.cudnn import engines, gpu, profiles
 from torchplan.native.cudnn.constants import Heuristic, Note
 from torchplan.native.cudnn.engines import Config
+from torchplan.nouns.rules import Rules
 from torchplan.planning.constraints import Constraints
-from torchplan.rules import Rules
 
 pytestmark = [needs_cudnn, pytest.mark.usefixtures("h100")]
 

@@ -11,10 +11,10 @@ from torch import nn
 import torchplan
 from torchplan.candidates import stock_for
 from torchplan.candidates.conv import stock
+from torchplan.nouns.rules import Rules
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning import bench
 from torchplan.planning.constraints import Constraints
-from torchplan.rules import Rules
-from torchplan.timing import Conditions, Trial
 
 pytestmark = needs_cudnn
 

@@ -10,9 +10,9 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching import installation
-from torchplan.choice import Choice
 from torchplan.explaining.dry_run import sites_of
 from torchplan.native.cudnn import gpu, library, profiles
+from torchplan.nouns.choice import Choice
 
 pytestmark = needs_cudnn
 

@@ -13,8 +13,8 @@ import torchplan
 from torchplan.candidates.rnn.cudnn import NAMES
 from torchplan.candidates.rnn.problem import RnnProblem
 from torchplan.candidates.rnn.stock_algorithm import stock_algorithm
+from torchplan.common.trees import tensors_in
 from torchplan.native.cudnn.gpu import Model
-from torchplan.trees import tensors_in
 
 pytestmark = [needs_cudnn, pytest.mark.filterwarnings("ignore:.*(oneDNN|contiguous chunk)")]
 

@@ -12,8 +12,8 @@ from support import assert_close, holding, image, pinned, small_cnn, tune_regard
 from torch import nn
 
 import torchplan
-from torchplan import machine
 from torchplan.native import memory
+from torchplan.nouns import machine
 
 
 def test_eight_threads_on_one_model():

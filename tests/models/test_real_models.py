@@ -14,7 +14,7 @@ from support import assert_close, rows, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.trees import tensors_in
+from torchplan.common.trees import tensors_in
 
 
 class LanguageModel(nn.Module):

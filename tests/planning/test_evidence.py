@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from torchplan import machine
 from torchplan.native import system
+from torchplan.nouns import machine
 from torchplan.planning import evidence
 
 

@@ -11,17 +11,17 @@ from support import Call, assert_close, conv, image, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan import machine
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.candidates.attention import backends
 from torchplan.candidates.attention import operation as attention_operation
 from torchplan.candidates.attention.problem import AttentionProblem
 from torchplan.candidates.pool.problem import PoolProblem
 from torchplan.native import private
+from torchplan.nouns import machine
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.placement import devices
 from torchplan.planning.bench import Bench
 from torchplan.planning.constraints import Constraints
-from torchplan.timing import Conditions, Trial
 from torchplan.tuning.first_pass import FirstPass
 
 

@@ -7,9 +7,9 @@ from torch import nn
 
 from torchplan.candidates import OPERATIONS, candidates_for
 from torchplan.native import private
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning import bench
 from torchplan.planning.constraints import Constraints
-from torchplan.timing import Conditions, Trial
 
 pytestmark = pytest.mark.native
 
@@ -75,7 +75,7 @@ def test_times_on_weights_that_are_exact_in_16_bits_are_kept_apart(monkeypatch, 
         tune_regardless(layer.float().eval(), torch.randn(1, 64))
         return bool(timed)
 
-    monkeypatch.setattr("torchplan.machine.Contention.was_high", lambda _: False)
+    monkeypatch.setattr("torchplan.nouns.machine.Contention.was_high", lambda _: False)
     assert [is_timed(nn.Linear(64, 64).to(dtype)) for _ in range(2)] == [True, False]
     assert [is_timed(nn.Linear(64, 64)) for _ in range(2)] == [True, False]
 

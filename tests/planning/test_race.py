@@ -10,9 +10,9 @@ from support import assert_close, candidates, conv, image, ran, rows
 from torch import nn
 
 import torchplan
-from torchplan.candidate import Kernel
 from torchplan.candidates import OPERATIONS
 from torchplan.candidates.conv.stock import Stock
+from torchplan.nouns.candidate import Kernel
 from torchplan.planning import bench
 
 

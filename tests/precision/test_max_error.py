@@ -14,8 +14,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchplan
-from torchplan.accuracy import relative_error
 from torchplan.attaching.attach import dispatcher_of
+from torchplan.common.accuracy import relative_error
 from torchplan.native import extension
 from torchplan.planning.bench import Bench
 from torchplan.tuning import model_check

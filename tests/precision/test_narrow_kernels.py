@@ -4,11 +4,11 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from torchplan.accuracy import relative_error
 from torchplan.candidates import OPERATIONS, candidates_for
+from torchplan.common.accuracy import relative_error
 from torchplan.native import extension
 from torchplan.native.conv import Blocking, Geometry, NativeConv
-from torchplan.rules import DEFAULT_TOLERANCE
+from torchplan.nouns.rules import DEFAULT_TOLERANCE
 
 pytestmark = pytest.mark.native
 

@@ -14,8 +14,8 @@ from torch import nn
 
 import torchplan
 from torchplan.cli.plans import diff
-from torchplan.grouping import Names, spanned
-from torchplan.units import format_seconds
+from torchplan.common.grouping import Names, spanned
+from torchplan.common.units import format_seconds
 
 LENGTHS = (3, 9, 20)
 

@@ -12,7 +12,7 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching.attach import dispatcher_of
-from torchplan.trees import tensors_in
+from torchplan.common.trees import tensors_in
 
 pytestmark = pytest.mark.sweep
 

@@ -8,7 +8,7 @@ from support import Call, conv, image, tune_regardless
 from torch import nn
 
 import torchplan
-from torchplan.outcome import Loser
+from torchplan.nouns.outcome import Loser
 from torchplan.planning.bench import Bench
 from torchplan.tuning import model_check
 

@@ -13,10 +13,10 @@ from torchplan.attaching.attach import attach, detach, dispatcher_of, rule_of, s
 from torchplan.attaching.transformers import WITH_FAST_PATHS
 from torchplan.attaching.wrapper import wrapper_behind
 from torchplan.candidates import FRONTS, OPERATIONS, operation_of
-from torchplan.choice import LayerPlan, Settings
 from torchplan.errors import UsageError
 from torchplan.native import extension, private
-from torchplan.operation import Operation
+from torchplan.nouns.choice import LayerPlan, Settings
+from torchplan.nouns.operation import Operation
 from torchplan.runtime.dispatcher import Flags
 from torchplan.runtime.layer import Layer
 

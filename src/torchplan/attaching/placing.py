@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from torchplan.attaching import installation
 from torchplan.attaching.attach import attach, dispatcher_of, rule_of
-from torchplan.choice import Placement
+from torchplan.nouns.choice import Placement
 from torchplan.placement import assign_rules, moving
 from torchplan.placement.assignment import Outline, placement_from
 

@@ -21,7 +21,7 @@ from torchplan.compiling import capturing
 from torchplan.errors import UsageError
 from torchplan.native import private, private_devices
 from torchplan.native.private import function_modes
-from torchplan.operation import Bilinear
+from torchplan.nouns.operation import Bilinear
 from torchplan.placement import device_rule
 from torchplan.runtime import fallback
 from torchplan.runtime.channels_last import ChannelsLast, in_new_region

@@ -4,7 +4,6 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.candidate import Candidate
 from torchplan.candidates import (
     attention,
     avx2,
@@ -17,8 +16,9 @@ from torchplan.candidates import (
     quantized,
     rnn,
 )
-from torchplan.operation import Operation
-from torchplan.problem import Problem
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Operation
+from torchplan.nouns.problem import Problem
 
 _FOLDERS = (conv, linear, pool, interpolate, batch_norm, rnn, attention)
 _NARROW = (*quantized.CANDIDATES, *downcast.CANDIDATES)

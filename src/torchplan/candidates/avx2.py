@@ -7,14 +7,15 @@ Zen 4 a twin is then 10 to 30% faster, and on multiples of 16 it is mostly slowe
 from collections.abc import Iterator
 from typing import Any
 
-from torchplan.candidate import TWIN, Candidate, needs
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.linear.gemm import Gemm
 from torchplan.candidates.linear.problem import LinearProblem
+from torchplan.common.shapes import Layout
 from torchplan.native import extension
 from torchplan.native.conv import Geometry, NativeConv
-from torchplan.problem import Direction, Layout
+from torchplan.nouns.candidate import TWIN, Candidate, needs
+from torchplan.nouns.problem import Direction
 
 _CONVOLUTIONS = ("depthwise", "direct.pixels", "direct.channels", "winograd.f4.small")
 _PRODUCTS = ("gemm.rows",)

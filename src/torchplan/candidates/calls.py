@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.operation import FLOATS
-from torchplan.problem import Shape
+from torchplan.common.shapes import Shape
+from torchplan.nouns.operation import FLOATS
 
 
 def per_axis(value: Any, rank: int) -> Shape:

@@ -10,15 +10,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan import accuracy
-from torchplan.candidate import STOCK, Candidate, Kernel, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.conv.identities import on_one_row
 from torchplan.candidates.conv.problem import PLAIN
 from torchplan.candidates.linear.problem import LinearProblem
 from torchplan.candidates.quantized import MOST_DECODING_ROWS
+from torchplan.common import accuracy
+from torchplan.common.shapes import Layout
 from torchplan.native import extension, private
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import STOCK, Candidate, Kernel, needs
 
 _HALF_RANGE = 2.0**15
 _MOST_FEATURES = 2**31 // 127**2

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import torch
 
-from torchplan.accuracy import float32_precision
-from torchplan.candidate import needs
+from torchplan.common.accuracy import float32_precision
 from torchplan.native import extension, private
 from torchplan.native.cudnn import gpu, library
-from torchplan.problem import Problem
+from torchplan.nouns.candidate import needs
+from torchplan.nouns.problem import Problem
 
 NOT_BUILT = "not built into this torch"
 NO_GPU = "there is no CUDA device"

@@ -7,10 +7,11 @@ import msgspec
 import torch
 from torch import Tensor
 
-from torchplan.accuracy import float32_precision
-from torchplan.candidate import SAME_AS_STOCK, Candidate, Kernel
+from torchplan.common.accuracy import float32_precision
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native.layout import relayout
-from torchplan.problem import Layout, Problem, Shape
+from torchplan.nouns.candidate import SAME_AS_STOCK, Candidate, Kernel
+from torchplan.nouns.problem import Problem
 
 _LONGEST_AXIS = 4096
 

@@ -6,12 +6,13 @@ is no calibration, and no input overflows.
 
 from typing import Any
 
-from torchplan.candidate import Candidate
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import PLAIN, ConvProblem
 from torchplan.candidates.linear.gemm import Adaptive
 from torchplan.candidates.linear.problem import LinearProblem
-from torchplan.problem import Direction, Layout
+from torchplan.common.shapes import Layout
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.problem import Direction
 
 INT16 = "int16.gemm"
 

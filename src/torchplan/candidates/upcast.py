@@ -7,8 +7,9 @@ import msgspec
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Candidate, Kernel
-from torchplan.problem import Layout, Problem
+from torchplan.common.shapes import Layout
+from torchplan.nouns.candidate import Candidate, Kernel
+from torchplan.nouns.problem import Problem
 
 
 def _wide(problem: Problem) -> Problem:

@@ -14,6 +14,7 @@ from torch.fx import Graph
 from torchplan.capture import dynamo
 from torchplan.capture.guards import CaptureError
 from torchplan.capture.tree import Tree
+from torchplan.common.trees import tensors_in
 from torchplan.graph.partition import functionalize, hoist
 from torchplan.graph.rewrite import mark_caches, rewrite
 from torchplan.graph.training import for_training
@@ -30,7 +31,6 @@ from torchplan.runtime.channels_last import (
 )
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.executable import Layers, executable
-from torchplan.trees import tensors_in
 
 MOST_CAPTURES = 8  # of one module, with those that fail
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchplan.candidate import FUSED
-from torchplan.choice import AUTO
 from torchplan.native import extension, private
+from torchplan.nouns.candidate import FUSED
+from torchplan.nouns.choice import AUTO
 from torchplan.runtime.dispatcher import DISPATCHER, Dispatcher
 from torchplan.runtime.fallback import PLAIN_TYPES
 

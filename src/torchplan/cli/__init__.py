@@ -8,7 +8,7 @@ import click
 
 import torchplan
 from torchplan.cli import backends, cache, compare, explain, export, plans, run, selftest, tune
-from torchplan.text import printable
+from torchplan.common.text import printable
 
 _COMMANDS = (
     tune.tune,

@@ -8,13 +8,13 @@ from typing import Any
 import click
 
 from torchplan.cli import options
+from torchplan.common.text import columns, printable
 from torchplan.errors import UsageError
-from torchplan.text import columns, printable
 
 
 def _inventory() -> dict[str, Any]:
     from torchplan.candidates import OPERATIONS, libraries
-    from torchplan.machine import Machine
+    from torchplan.nouns.machine import Machine
 
     candidates = [
         {"name": each.name, "op": op.name, "kind": op.kind, "directions": list(each.directions)}
@@ -29,8 +29,8 @@ def _inventory() -> dict[str, Any]:
 
 
 def _save_profile(path: str) -> None:
+    from torchplan.common.files import replace_atomically
     from torchplan.native.cudnn import profiles
-    from torchplan.store.files import replace_atomically
 
     text = profiles.record()
     try:

@@ -8,11 +8,11 @@ from pathlib import Path
 import click
 
 from torchplan.cli import options
+from torchplan.common.text import columns, printable
+from torchplan.common.units import format_size
 from torchplan.errors import StoreError
 from torchplan.store import attempts
 from torchplan.store.timing_store import MOST_BYTES, TimingStore, default_path
-from torchplan.text import columns, printable
-from torchplan.units import format_size
 
 _SHOWN = ("cpu", "gpu", "threads", "torch", "kernels")
 

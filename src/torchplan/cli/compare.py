@@ -13,9 +13,9 @@ import msgspec
 import torchplan
 from torchplan.cli import options
 from torchplan.cli.tune import progress_bar
+from torchplan.common.text import columns, printable
+from torchplan.common.units import format_seconds
 from torchplan.errors import ExampleError, UsageError, suggest, summarize
-from torchplan.text import columns, printable
-from torchplan.units import format_seconds
 
 if TYPE_CHECKING:
     from torchplan.comparing.comparison import Result
@@ -68,8 +68,8 @@ def compare(
     """Time a model beside PyTorch, ONNX Runtime, OpenVINO and ncnn, where they are installed."""
     from torchplan.comparing import comparison
     from torchplan.comparing.task import Task
-    from torchplan.example import decode
-    from torchplan.machine import Machine
+    from torchplan.nouns.example import decode
+    from torchplan.nouns.machine import Machine
 
     if plan and max_error is not None:
         raise UsageError("--max-error is for tuning, and --plan is tuned already. Give one.")

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from torchplan.cli.models import made_by
+from torchplan.common.trees import map_leaves
 from torchplan.errors import Error, UsageError, summarize
-from torchplan.trees import map_leaves
 
 _FORMS = "Examples are a .pt, .npy or .npz file, package.module:factory or file.py:factory."
 MOST_EXAMPLES = 1024

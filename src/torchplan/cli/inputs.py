@@ -4,8 +4,8 @@ import math
 import re
 from typing import NamedTuple
 
+from torchplan.common.units import format_shape
 from torchplan.errors import UsageError, suggest
-from torchplan.units import format_shape
 
 FLOATS = ("float32", "float64", "float16", "bfloat16")
 DTYPES = (*FLOATS, "int64", "int32", "bool")

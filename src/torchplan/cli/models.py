@@ -17,7 +17,7 @@ from torchplan.cli import hugging_face
 from torchplan.cli.inputs import Input
 from torchplan.cli.unet import UNet
 from torchplan.errors import Error, UsageError, suggest, summarize
-from torchplan.example import Call
+from torchplan.nouns.example import Call
 
 _FORMS = (
     "A model is example:unet, torchvision:NAME, timm:NAME, hf:REPOSITORY, package.module:factory "

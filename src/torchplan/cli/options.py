@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import click
 
 from torchplan.cli.inputs import FLOATS, parse_input
+from torchplan.common.units import parse_size
 from torchplan.errors import UsageError
-from torchplan.units import parse_size
 
 if TYPE_CHECKING:
     from torch import nn

@@ -8,7 +8,7 @@ import click
 
 import torchplan
 from torchplan.cli import options
-from torchplan.text import printable
+from torchplan.common.text import printable
 
 
 @click.command()

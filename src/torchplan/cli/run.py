@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import click
 
 from torchplan.cli import options
+from torchplan.common.importing import after_import
 from torchplan.errors import UsageError
-from torchplan.importing import after_import
 
 
 class Wishes(NamedTuple):

@@ -11,8 +11,8 @@ from typing import Any
 import click
 
 from torchplan.cli import options
+from torchplan.common.text import printable
 from torchplan.errors import UsageError, suggest, summarize
-from torchplan.text import printable
 
 _MOST_FAULTS = 20
 
@@ -61,10 +61,10 @@ def selftest(
     """Check every family of candidates against float64, on every device here."""
     import msgspec
 
-    from torchplan.machine import Machine
+    from torchplan.common.files import replace_atomically
+    from torchplan.nouns.machine import Machine
     from torchplan.selftest import runner
     from torchplan.selftest.result import verdict
-    from torchplan.store.files import replace_atomically
 
     _import(modules)
     devices = _picked(wanted, runner.devices(), "device")

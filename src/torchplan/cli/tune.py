@@ -10,7 +10,7 @@ import click
 
 import torchplan
 from torchplan.cli import options
-from torchplan.text import counted, layer_label, printable
+from torchplan.common.text import counted, layer_label, printable
 
 
 @contextlib.contextmanager

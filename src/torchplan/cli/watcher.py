@@ -18,13 +18,13 @@ from torch import nn
 import torchplan
 from torchplan.attaching import installation
 from torchplan.cli.soft_placement import soften
+from torchplan.common.text import printable
+from torchplan.common.trees import map_leaves
 from torchplan.native import private
 from torchplan.placement import devices
 from torchplan.placement.default_device import outside_default_devices
 from torchplan.plan import Plan
 from torchplan.runtime import fallback
-from torchplan.text import printable
-from torchplan.trees import map_leaves
 
 _RULES = ("deterministic", "max_workspace", "tolerance", "flush_denormals")
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)

@@ -17,8 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from torchplan.common.trees import tensors_in
 from torchplan.comparing.task import Runner, Task
-from torchplan.trees import tensors_in
 
 _SDPA, _OPSET = "aten::scaled_dot_product_attention", 14
 

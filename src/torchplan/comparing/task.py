@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchplan import accuracy
-from torchplan.example import Call
-from torchplan.trees import map_leaves, tensors_in
+from torchplan.common import accuracy
+from torchplan.common.trees import map_leaves, tensors_in
+from torchplan.nouns.example import Call
 from torchplan.tuning.answers import values_in
 
 Runner = Callable[[], Any]

@@ -3,7 +3,7 @@
 import importlib
 from typing import Any
 
-from torchplan.importing import after_import
+from torchplan.common.importing import after_import
 
 
 def _define_operators(torch: Any) -> None:

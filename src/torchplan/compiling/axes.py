@@ -10,12 +10,12 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from torchplan.common.trees import map_leaves, tensors_in
 from torchplan.compiling import input_check, schemas
 from torchplan.errors import ExampleError, UsageError
 from torchplan.graph.strided import order_of
 from torchplan.graph.words import Formulas
 from torchplan.native import private_compiler
-from torchplan.trees import map_leaves, tensors_in
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 Dynamic = bool | Sequence[int] | Mapping[str | int, Sequence[int]]

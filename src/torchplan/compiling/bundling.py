@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from torchplan import accuracy
+from torchplan.common import accuracy
 from torchplan.compiling.programs import ELEMENTS
 from torchplan.compiling.segments import Signature, evaluated
 from torchplan.errors import Error

@@ -10,9 +10,10 @@ from typing import Any, TypeVar
 import msgspec
 
 from torchplan.candidates import OPERATIONS
+from torchplan.common.shapes import Layout
 from torchplan.errors import UsageError, suggest
-from torchplan.operation import Operation, Options
-from torchplan.problem import Direction, Layout
+from torchplan.nouns.operation import Operation, Options
+from torchplan.nouns.problem import Direction
 
 FORMAT = 1  # raise it when a package would be misread
 

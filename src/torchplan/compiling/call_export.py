@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchplan.candidate import STOCK, Candidate, original_name
 from torchplan.candidates import OPERATION_OF, is_registered, stock_for, through_front
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.compiling import emitting
@@ -22,9 +21,10 @@ from torchplan.compiling.call_sites import LayerCallSite
 from torchplan.compiling.planned_uses import PlannedUses, uses_of
 from torchplan.errors import RuleError
 from torchplan.native import private, private_compiler
-from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options
+from torchplan.nouns.candidate import STOCK, Candidate, original_name
+from torchplan.nouns.operation import Bilinear, ForwardBackward, Operands, Operation, Options
+from torchplan.nouns.problem import Problem
 from torchplan.planning.constraints import name_layer
-from torchplan.problem import Problem
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Step

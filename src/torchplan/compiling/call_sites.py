@@ -11,22 +11,22 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from torchplan.candidate import STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS, candidates_for, is_registered, stock_for
 from torchplan.compiling.call import Call, parse
 from torchplan.errors import RuleError, UsageError
 from torchplan.native import private
 from torchplan.native.denormals import flushing
 from torchplan.native.layout import is_dense, layouts_differ
-from torchplan.operation import Bilinear, Operands
+from torchplan.nouns.candidate import STOCK, Candidate, Kernel
+from torchplan.nouns.operation import Bilinear, Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning.bench import Bench, aside
 from torchplan.planning.constraints import Constraints, name_layer
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
 from torchplan.runtime.packed import PackedWeights
-from torchplan.timing import Conditions, Trial
 
 _MOST_RUNNERS = 1024  # in one site
 _traits = operator.attrgetter("shape", "dtype", "device")

@@ -13,8 +13,8 @@ from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, parse
 from torchplan.compiling.call_sites import CallSite, site_of
 from torchplan.native.layout import blank, relayout
-from torchplan.operation import Bilinear, Operands, Unary
-from torchplan.problem import Direction
+from torchplan.nouns.operation import Bilinear, Operands, Unary
+from torchplan.nouns.problem import Direction
 
 
 def operands_of(call: Call, first: Tensor, second: Tensor | None, third: Tensor | None) -> Operands:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from torchplan.candidates import OPERATIONS, through_front
+from torchplan.common.shapes import Layout
 from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, constant, encoded_options
 from torchplan.compiling.forward_backward import TENSOR, TRACKED, UPDATED
@@ -15,8 +16,7 @@ from torchplan.compiling.planned_uses import PlannedUses
 from torchplan.errors import FallbackWarning
 from torchplan.native import private, private_compiler
 from torchplan.native.layout import suggested_layout
-from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options
-from torchplan.problem import Layout
+from torchplan.nouns.operation import Bilinear, ForwardBackward, Operands, Operation, Options
 
 FUNCTIONS = [(call, each.name) for each in OPERATIONS.values() for call in each.fronts]
 

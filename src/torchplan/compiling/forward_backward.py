@@ -18,7 +18,7 @@ from torchplan.compiling.call_sites import CallSite, site_of
 from torchplan.compiling.directions import as_list
 from torchplan.native import private_compiler
 from torchplan.native.layout import relayout
-from torchplan.operation import Operands
+from torchplan.nouns.operation import Operands
 
 TENSOR, TRACKED, UPDATED = "tensor", "tracked", "updated"
 

@@ -11,10 +11,10 @@ import msgspec
 import torch
 from torch import Tensor
 
+from torchplan.common.shapes import Shape
+from torchplan.common.units import format_shape
 from torchplan.errors import PlanError, RuleError, UsageError
 from torchplan.native import extension
-from torchplan.problem import Shape
-from torchplan.units import format_shape
 
 FORMAT = 2
 

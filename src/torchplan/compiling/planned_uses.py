@@ -3,8 +3,8 @@
 import enum
 from typing import Any
 
-from torchplan.candidate import FUSED, STOCK
-from torchplan.operation import Bilinear, ForwardBackward, Operation
+from torchplan.nouns.candidate import FUSED, STOCK
+from torchplan.nouns.operation import Bilinear, ForwardBackward, Operation
 from torchplan.planning.constraints import Constraints
 from torchplan.runtime.dispatcher import Dispatcher
 

@@ -20,7 +20,7 @@ from torchplan.compiling import capturing
 from torchplan.compiling.bundling import Bundler
 from torchplan.errors import ExampleError
 from torchplan.native import private, private_compiler
-from torchplan.operation import Dispatch
+from torchplan.nouns.operation import Dispatch
 from torchplan.planning.constraints import name_layer
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.executable import Layers, executable

@@ -4,13 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
-from torchplan.candidate import STOCK
 from torchplan.candidates import OPERATIONS
+from torchplan.common.text import counted, some
 from torchplan.explaining.estimates import BATCHED, PRECISIONS, TIMES_THE_BATCH, TUNED, Estimates
+from torchplan.nouns.candidate import STOCK
 from torchplan.planning import frontier
 from torchplan.report.rows import Advice, Findings
 from torchplan.runtime.observer import Observer
-from torchplan.text import counted, some
 from torchplan.tuning import threads
 from torchplan.tuning.trial_runs import TrialRuns
 

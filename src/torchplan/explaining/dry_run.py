@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from torchplan.candidates import FRONTS, through_front
 from torchplan.native.layout import suggested_layout
-from torchplan.operation import Operands, Operation, Options
-from torchplan.problem import Direction, Problem
+from torchplan.nouns.operation import Operands, Operation, Options
+from torchplan.nouns.problem import Direction, Problem
 
 CallSite = tuple[str, Problem]  # with the name of the layer
 

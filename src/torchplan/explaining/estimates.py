@@ -8,18 +8,18 @@ from typing import Any
 import msgspec
 import torch
 
-from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS
-from torchplan.operation import Bilinear, Operands
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Bilinear, Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Trial
 from torchplan.planning.bench import Bench
 from torchplan.planning.constraints import Constraints
 from torchplan.planning.lookup import is_planned
 from torchplan.planning.screening import screen, screen_one
-from torchplan.problem import Problem
 from torchplan.report.rows import Row
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Step
-from torchplan.timing import Trial
 
 TUNED, BATCHED = "tuned", "batched"  # changes, as the names of precisions are
 TIMES_THE_BATCH = 4

@@ -3,15 +3,15 @@
 from collections import defaultdict
 from typing import Any
 
-from torchplan.candidate import FUSED, STOCK
+from torchplan.common.trees import tensors_in
+from torchplan.common.units import format_shape
 from torchplan.explaining.draws import DrawRecorder
 from torchplan.graph.program import Work
+from torchplan.nouns.candidate import FUSED, STOCK
+from torchplan.nouns.timing import Trial
 from torchplan.report.rows import Graph, Row, TorchCall
 from torchplan.runtime.choosing import Lowered
 from torchplan.runtime.layer import Layer
-from torchplan.timing import Trial
-from torchplan.trees import tensors_in
-from torchplan.units import format_shape
 
 EXECUTOR = "executor"  # what ran a call that has no candidates
 _IN_BANDS = "in bands with its neighbours, whose time it shares"

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch.autograd import profiler
 
-from torchplan.candidate import Candidate
 from torchplan.native import system
+from torchplan.nouns.candidate import Candidate
 from torchplan.planning.bench import Bench
 
 # Operators that only allocate, or describe memory in another way.

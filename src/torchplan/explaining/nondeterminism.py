@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.trees import tensors_in
+from torchplan.common.trees import tensors_in
 
 # By function name, from torch.use_deterministic_algorithms' documentation.
 _FORWARD_ON_CUDA = frozenset(

@@ -6,24 +6,24 @@ from collections.abc import Iterator, Mapping
 
 import msgspec
 
-from torchplan.candidate import STOCK
 from torchplan.candidates import candidates_for
 from torchplan.candidates.conv import cudnn_limits
 from torchplan.candidates.conv.cudnn import FAMILY, Engine
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.rnn.problem import RnnProblem
 from torchplan.candidates.rnn.stock_algorithm import stock_algorithm
+from torchplan.common.text import layer_label, printable
+from torchplan.common.units import format_size
 from torchplan.errors import UsageError, suggest
 from torchplan.explaining.dry_run import CallSite
 from torchplan.explaining.remarks import on_stock_algorithm
 from torchplan.native.cudnn import gpu, library
+from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Status
 from torchplan.planning.constraints import Constraints
-from torchplan.problem import Problem
 from torchplan.report.table import WIDTH
 from torchplan.runtime.layer import Layer
-from torchplan.text import layer_label, printable
-from torchplan.timing import Status
-from torchplan.units import format_size
 
 _FEW_ENGINES = 3
 _CAVEAT = (

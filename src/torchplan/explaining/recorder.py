@@ -9,27 +9,27 @@ import msgspec
 import torch
 from torch import Tensor
 
-from torchplan import accuracy
-from torchplan.candidate import FUSED, STOCK, Candidate
 from torchplan.candidates import NARROW, OPERATIONS, candidates_for, is_registered
+from torchplan.common import accuracy
+from torchplan.common.units import format_shape
 from torchplan.explaining import nondeterminism
 from torchplan.explaining.estimates import Estimates
 from torchplan.explaining.kernels import kernels_under
 from torchplan.explaining.remarks import remarks
 from torchplan.native import extension, private
-from torchplan.operation import Operands
+from torchplan.nouns.candidate import FUSED, STOCK, Candidate
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Trial
 from torchplan.planning.bench import Bench, aside, timed
 from torchplan.planning.constraints import Constraints
 from torchplan.planning.evidence import Timings, key_of, stored_name
 from torchplan.planning.lookup import is_planned
 from torchplan.planning.solver import Solver
-from torchplan.problem import Problem
 from torchplan.report.rows import Row, Uncovered
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
-from torchplan.timing import Trial
 from torchplan.tuning.memory_tracker import MemoryTracker
-from torchplan.units import format_shape
 
 _REPEATS = 3
 

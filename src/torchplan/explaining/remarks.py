@@ -5,13 +5,13 @@ from typing import Any
 
 from torch import nn
 
-from torchplan.candidate import Candidate
 from torchplan.candidates.conv.cudnn import FAMILY, Engine
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.rnn.problem import RnnProblem
 from torchplan.candidates.rnn.stock_algorithm import stock_algorithm
 from torchplan.native.cudnn import gpu
-from torchplan.problem import Problem
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.problem import Problem
 
 
 def remarks(

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from torchplan.problem import Shape
+from torchplan.common.shapes import Shape
 
 
 class Facts(NamedTuple):

@@ -7,10 +7,10 @@ from typing import Any
 from torch import Tensor
 from torch.fx import Node
 
+from torchplan.common.shapes import Shape
 from torchplan.graph.functions import Arguments
 from torchplan.graph.sizes import Dims
 from torchplan.native.pointwise import Activation
-from torchplan.problem import Shape
 
 CACHE = "cache"  # a key of a node's meta: it adds positions to keys or values that the caller keeps
 

@@ -8,11 +8,11 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.node import map_arg
 
+from torchplan.common.shapes import Shape
 from torchplan.graph import composites
 from torchplan.graph.facts import facts_of, sources_of
 from torchplan.graph.words import text_of
 from torchplan.native import extension, memory, private
-from torchplan.problem import Shape
 
 ARENA, ARGUMENT, CONSTANT = range(3)  # csrc/executor/program.h's Place
 

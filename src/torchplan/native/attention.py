@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, get_num_threads
 
+from torchplan.common.shapes import Shape
 from torchplan.native import extension
 from torchplan.native.memory import scratch
-from torchplan.problem import Shape
 
 
 def scratch_bytes(query: Shape, key: Shape, value_size: int, trains: bool = False) -> int:

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, get_num_threads
 
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native import extension
 from torchplan.native.layout import relayout, strides_of
 from torchplan.native.memory import in_huge_pages, scratch
 from torchplan.native.pointwise import Part, Step, new_step
-from torchplan.problem import Layout, Shape
 
 
 class Geometry(NamedTuple):

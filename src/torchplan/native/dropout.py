@@ -8,8 +8,8 @@ import functools
 import torch
 from torch import Tensor
 
+from torchplan.common.shapes import Shape
 from torchplan.native import extension
-from torchplan.problem import Shape
 
 _FEWEST = 4096  # flags that repay reading the generator's state and writing it back
 _STATE_BYTES = 5056  # of torch's private layout, which csrc/python/training.cpp describes

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, get_num_threads
 
+from torchplan.common.shapes import Shape
 from torchplan.native import extension
 from torchplan.native.conv import NativeConv
 from torchplan.native.gradient import NativeGradient
 from torchplan.native.layout import layouts_differ, strides_of
 from torchplan.native.memory import in_huge_pages, scratch
 from torchplan.native.pointwise import IDENTITY
-from torchplan.problem import Shape
 
 NO_KERNEL, CONV, TRANSPOSED_CONV, LAYER_NORM, RMS_NORM = range(5)
 NO_STATISTICS, MOMENTS, MEANS = range(3)

@@ -2,11 +2,11 @@
 
 from torch import Tensor, get_num_threads
 
+from torchplan.common.shapes import Layout
 from torchplan.native import extension
 from torchplan.native.conv import Geometry, Schedule, readable
 from torchplan.native.layout import strides_of
 from torchplan.native.memory import scratch
-from torchplan.problem import Layout
 
 
 class NativeGradient:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native import extension
-from torchplan.problem import Layout, Shape
 
 
 def strides_of(shape: Shape, layout: Layout) -> Shape:

@@ -4,11 +4,11 @@ from typing import NamedTuple
 
 from torch import Tensor, get_num_threads
 
+from torchplan.common.shapes import Layout
 from torchplan.native import extension
 from torchplan.native.conv import Geometry
 from torchplan.native.layout import blank, relayout
 from torchplan.native.memory import in_huge_pages, scratch
-from torchplan.problem import Layout
 
 
 class Pooling(NamedTuple):

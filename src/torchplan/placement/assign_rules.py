@@ -7,7 +7,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from torchplan.choice import Placement
+from torchplan.nouns.choice import Placement
 from torchplan.placement import reading
 from torchplan.placement.device_rule import CONVERT, DeviceRule, Follow
 

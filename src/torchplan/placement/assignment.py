@@ -5,9 +5,9 @@ from collections.abc import Mapping, Sequence
 from torch import nn
 from torch.nn.utils import parametrize
 
-from torchplan.choice import Placement
 from torchplan.errors import UsageError, suggest
 from torchplan.native import private
+from torchplan.nouns.choice import Placement
 from torchplan.placement.assign_rules import ancestors, own_weights
 from torchplan.placement.on_device import OnDevice, fixed_devices
 

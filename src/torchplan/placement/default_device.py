@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from torchplan.common.trees import tensors_in
 from torchplan.native import private, private_devices
 from torchplan.placement.copies import Copies
 from torchplan.placement.nesting import Replacer
-from torchplan.trees import tensors_in
 
 _FROM_DATA = "as_tensor asarray tensor"
 _FROM_SIZES = """

@@ -12,12 +12,12 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from torchplan.choice import Placement
+from torchplan.common.trees import tensors_in
 from torchplan.native import private
+from torchplan.nouns.choice import Placement
 from torchplan.placement.copies import Copies
 from torchplan.placement.default_device import DefaultDevice, outside_default_devices
 from torchplan.placement.nesting import Replacer
-from torchplan.trees import tensors_in
 
 CONVERT = "_apply"  # the method behind `to`, `cuda`, `half` and the like
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from torchplan import machine
 from torchplan.errors import UsageError
+from torchplan.nouns import machine
 
 OVERRIDE = "TORCHPLAN_DEVICE"
 

@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from torch import Tensor
 
-from torchplan.trees import MUTABLE, SCALARS, Items, fill, items_of, like
+from torchplan.common.trees import MUTABLE, SCALARS, Items, fill, items_of, like
 
 
 def _same(one: Items, other: Items) -> bool:

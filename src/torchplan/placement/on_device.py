@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from torchplan.choice import Placement
 from torchplan.errors import UsageError
+from torchplan.nouns.choice import Placement
 from torchplan.placement import assign_rules, device_rule, moving, reading
 from torchplan.placement.devices import Device, resolve
 

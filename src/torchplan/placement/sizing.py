@@ -12,15 +12,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from torchplan.common.trees import map_leaves, tensors_in
 from torchplan.errors import Error, ExampleError, UsageError, summarize
-from torchplan.example import Call
 from torchplan.native import private, private_devices
 from torchplan.native.private_devices import DispatchMode
+from torchplan.nouns.example import Call
 from torchplan.placement.assign_rules import is_stateless, own_weights
 from torchplan.placement.assignment import Outline
 from torchplan.placement.nesting import Replacer
 from torchplan.placement.partition import Flow, Profile
-from torchplan.trees import map_leaves, tensors_in
 
 
 class Sizes(NamedTuple):

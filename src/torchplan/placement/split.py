@@ -2,8 +2,8 @@
 
 import msgspec
 
-from torchplan.text import columns, layer_label
-from torchplan.units import format_size
+from torchplan.common.text import columns, layer_label
+from torchplan.common.units import format_size
 
 
 class Share(msgspec.Struct, frozen=True, kw_only=True):

@@ -12,21 +12,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan import accuracy
-from torchplan.candidate import STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS, is_registered, stock_for
+from torchplan.common import accuracy
 from torchplan.errors import Error, UsageError, summarize
 from torchplan.native import memory, private
 from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.native.denormals import flushing
-from torchplan.operation import Bilinear, Judge, Operands
+from torchplan.nouns.candidate import STOCK, Candidate, Kernel
+from torchplan.nouns.operation import Bilinear, Judge, Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning.constraints import Constraints
 from torchplan.planning.evidence import attempt_of
 from torchplan.planning.fusing import Epilogue
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.problem import Problem
-from torchplan.timing import Conditions, Trial
 
 # On data that cancels badly even stock PyTorch misses the default tolerance. Up to this many times
 # the tolerance, that counts as the data's fault, and a candidate may be twice as far off as stock.

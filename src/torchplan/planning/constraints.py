@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from torchplan import accuracy
-from torchplan.candidate import FUSED, STOCK, TRANSFORMS, Candidate, belongs
 from torchplan.candidates import NARROW, OPERATIONS, candidates_for
-from torchplan.choice import AUTO, EVERY_OP, LayerPlan, Pin, Settings
+from torchplan.common import accuracy
+from torchplan.common.units import format_size
 from torchplan.errors import RuleError, summarize
-from torchplan.problem import Direction, Problem
-from torchplan.rules import DEFAULT_TOLERANCE, Rules, overlay
-from torchplan.timing import UNASKED, Trial
-from torchplan.units import format_size
+from torchplan.nouns.candidate import FUSED, STOCK, TRANSFORMS, Candidate, belongs
+from torchplan.nouns.choice import AUTO, EVERY_OP, LayerPlan, Pin, Settings
+from torchplan.nouns.problem import Direction, Problem
+from torchplan.nouns.rules import DEFAULT_TOLERANCE, Rules, overlay
+from torchplan.nouns.timing import UNASKED, Trial
 
 FUSING = ("conv2d", "conv_transpose2d", "linear")
 _MOST_NAMED = 24

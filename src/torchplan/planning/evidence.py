@@ -13,15 +13,16 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from torchplan import accuracy, machine
-from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates import OPERATIONS, is_registered
-from torchplan.choice import PlanData
+from torchplan.common import accuracy
 from torchplan.errors import StoreError, StoreWarning
-from torchplan.problem import Problem
+from torchplan.nouns import machine
+from torchplan.nouns.candidate import STOCK, Candidate
+from torchplan.nouns.choice import PlanData
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions
 from torchplan.store.attempts import Attempt
 from torchplan.store.timing_store import DamagedStore, Key, Seconds, TimingStore, default_path
-from torchplan.timing import Conditions
 
 _log = logging.getLogger("torchplan")
 _warned: set[Path] = set()

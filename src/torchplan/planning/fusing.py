@@ -6,13 +6,13 @@ import math
 import torch
 from torch import Tensor
 
-from torchplan import accuracy
+from torchplan.common import accuracy
+from torchplan.common.shapes import Shape
 from torchplan.native import pointwise
 from torchplan.native.conv import NativeConv
 from torchplan.native.layout import relayout
 from torchplan.native.pointwise import ACTIVATIONS, AFFINES
-from torchplan.operation import Judge, Operands
-from torchplan.problem import Shape
+from torchplan.nouns.operation import Judge, Operands
 
 _SAMPLED = 1 << 15  # elements of the result, in whole pixels
 

@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS, candidates_for
-from torchplan.choice import Choice, LayerPlan
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.choice import Choice, LayerPlan
+from torchplan.nouns.problem import Problem
 from torchplan.planning.constraints import Constraints
 from torchplan.planning.screening import screen
-from torchplan.problem import Problem
 
 _FAR = math.log(4)
 _LEEWAY = 32  # a new size or a later pin may take this part of max_memory more than the planned one

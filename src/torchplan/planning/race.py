@@ -6,15 +6,16 @@ import time
 from collections.abc import Iterable
 from typing import Any
 
-from torchplan import machine
-from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates import OPERATIONS
+from torchplan.common.shapes import Layout
+from torchplan.common.units import format_size
+from torchplan.nouns import machine
+from torchplan.nouns.candidate import STOCK, Candidate
+from torchplan.nouns.problem import GRADIENTS, Problem
+from torchplan.nouns.timing import Trial
 from torchplan.planning.bench import Bench, too_far
 from torchplan.planning.evidence import Timings, key_of, stored_name
 from torchplan.planning.screening import screen
-from torchplan.problem import GRADIENTS, Layout, Problem
-from torchplan.timing import Trial
-from torchplan.units import format_size
 
 # After each round, whoever's best time is this many times the leader's drops out.
 _CUTS = (2.0, 1.4, 1.25, 1.2, 1.15, 1.15, 1.1, 1.1, 1.1, 1.1, 1.1)

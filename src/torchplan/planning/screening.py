@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from torchplan import machine
-from torchplan.candidate import Candidate
+from torchplan.nouns import machine
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Trial
 from torchplan.planning.constraints import Constraints, over_limit
-from torchplan.problem import Problem
-from torchplan.timing import Trial
 
 _SMALL_WORKSPACE = 64 << 20
 _LARGE_WORKSPACE = 1 << 30

@@ -5,12 +5,13 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.candidate import STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS
+from torchplan.common.shapes import Layout
 from torchplan.native.layout import relayout
-from torchplan.operation import Operands
-from torchplan.problem import Layout, Problem
-from torchplan.timing import Conditions
+from torchplan.nouns.candidate import STOCK, Candidate, Kernel
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions
 
 Solver = Callable[..., Any]
 Packer = Callable[..., Tensor]  # gives a weight's packed form, perhaps from a cache

@@ -2,11 +2,11 @@
 
 from html import escape
 
-from torchplan.grouping import Names
+from torchplan.common.grouping import Names
+from torchplan.common.text import layer_label, printable
+from torchplan.common.units import format_seconds
 from torchplan.report import table
 from torchplan.report.rows import Findings
-from torchplan.text import layer_label, printable
-from torchplan.units import format_seconds
 
 _COLUMNS = ("share", "time", "layers", "problem", "ran", "gain")
 

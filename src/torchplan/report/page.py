@@ -6,11 +6,11 @@ import html
 from collections.abc import Callable, Iterator
 from importlib import resources
 
-from torchplan.candidate import STOCK
+from torchplan.common.text import layer_label, printable
+from torchplan.common.units import format_seconds, format_size
+from torchplan.nouns.candidate import STOCK
 from torchplan.report import notebook, table, tradeoff
 from torchplan.report.rows import Findings, Row
-from torchplan.text import layer_label, printable
-from torchplan.units import format_seconds, format_size
 
 _TEXTS = ("layer", "call", "device", "ran")
 _NUMBERS = ("before", "after", "gain", "memory")

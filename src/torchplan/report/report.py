@@ -7,11 +7,11 @@ from typing import Any
 
 import msgspec
 
+from torchplan.common import files
+from torchplan.common.grouping import Names
 from torchplan.errors import UsageError, suggest
-from torchplan.grouping import Names
 from torchplan.report import notebook, page, table
 from torchplan.report.rows import Findings
-from torchplan.store import files
 
 
 class Report:

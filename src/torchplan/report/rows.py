@@ -4,9 +4,9 @@ from typing import Literal
 
 import msgspec
 
-from torchplan.choice import ErrorBound, Placement
-from torchplan.problem import Problem
-from torchplan.timing import Trial
+from torchplan.nouns.choice import ErrorBound, Placement
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Trial
 
 
 class Row(msgspec.Struct, kw_only=True):

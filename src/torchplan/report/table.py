@@ -3,13 +3,13 @@
 import textwrap
 from collections.abc import Iterator
 
-from torchplan import grouping
-from torchplan.candidate import STOCK
-from torchplan.grouping import Names, Traits
+from torchplan.common import grouping
+from torchplan.common.grouping import Names, Traits
+from torchplan.common.text import counted, printable, some
+from torchplan.common.units import format_seconds, format_size
+from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.timing import UNASKED, Trial
 from torchplan.report.rows import Advice, Findings, Row
-from torchplan.text import counted, printable, some
-from torchplan.timing import UNASKED, Trial
-from torchplan.units import format_seconds, format_size
 
 WIDTH = 80
 _MOST_GROUPS = 30

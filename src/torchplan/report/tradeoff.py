@@ -3,7 +3,7 @@
 import html
 import math
 
-from torchplan.choice import ErrorBound
+from torchplan.nouns.choice import ErrorBound
 
 _WIDTH, _HEIGHT = 640, 240
 _LEFT, _RIGHT, _TOP, _BOTTOM = 48, 620, 24, 200

@@ -12,9 +12,9 @@ from torch.autograd import Function
 
 from torchplan.candidates import OPERATIONS, stock_for
 from torchplan.native import private
-from torchplan.operation import Operands
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Direction
 from torchplan.planning.solver import Solver
-from torchplan.problem import Direction
 from torchplan.runtime import fallback
 from torchplan.runtime.channels_last import materialize
 from torchplan.runtime.layer import Layer

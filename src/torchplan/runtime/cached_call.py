@@ -8,13 +8,13 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from torchplan.candidate import STOCK
 from torchplan.errors import RuleError
 from torchplan.native import private
 from torchplan.native.layout import relayout
-from torchplan.operation import Bilinear, ForwardBackward, Operands, Operation, Options, Unary
+from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.operation import Bilinear, ForwardBackward, Operands, Operation, Options, Unary
+from torchplan.nouns.problem import Problem
 from torchplan.planning.constraints import name_layer
-from torchplan.problem import Problem
 from torchplan.runtime import fallback
 from torchplan.runtime.autograd import BilinearForward, Passes, UnaryForward
 from torchplan.runtime.channels_last import as_stock_sees, hold

@@ -11,8 +11,8 @@ import weakref
 import torch
 from torch import Tensor
 
+from torchplan.common.shapes import Shape
 from torchplan.native import private
-from torchplan.problem import Shape
 
 
 class _Grown(threading.local):

@@ -14,6 +14,7 @@ from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
 from torchplan.candidates import FRONTS, through_front
+from torchplan.common.shapes import Shape
 from torchplan.graph import ops, readers
 from torchplan.graph.facts import facts_of
 from torchplan.graph.fuse import fuse
@@ -25,9 +26,9 @@ from torchplan.graph.sizes import Dims, computed, now
 from torchplan.graph.strided import Strided
 from torchplan.native import private
 from torchplan.native.layout import layouts_differ, relayout, strides_of
-from torchplan.operation import Operands, Operation, Options
+from torchplan.nouns.operation import Operands, Operation, Options
+from torchplan.nouns.problem import Problem
 from torchplan.planning.solver import pack_anew
-from torchplan.problem import Problem, Shape
 from torchplan.runtime.cached_call import problem_of
 from torchplan.runtime.channels_last import ChannelsLast
 from torchplan.runtime.inputs import Inputs

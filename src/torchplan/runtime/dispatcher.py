@@ -8,10 +8,10 @@ import msgspec
 import torch
 from torch import Tensor, is_grad_enabled
 
-from torchplan.accuracy import float32_precision
+from torchplan.common.accuracy import float32_precision
 from torchplan.native import private
 from torchplan.native.private import any_autocast, switches
-from torchplan.operation import Operands, Operation, Options
+from torchplan.nouns.operation import Operands, Operation, Options
 from torchplan.placement.device_rule import DeviceRule
 from torchplan.runtime import fallback, uses
 from torchplan.runtime.cached_call import CachedCall, make_cached_call

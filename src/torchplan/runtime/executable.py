@@ -8,15 +8,15 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from torchplan.candidate import FUSED
 from torchplan.candidates import FRONTS, OPERATION_OF, through_front
-from torchplan.choice import LayerPlan
 from torchplan.graph import relayout
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import WHY, partition
 from torchplan.graph.rewrite import RESPELT
 from torchplan.graph.training import FUSED_LAYER, TRAINED
-from torchplan.operation import Bilinear, Dispatch
+from torchplan.nouns.candidate import FUSED
+from torchplan.nouns.choice import LayerPlan
+from torchplan.nouns.operation import Bilinear, Dispatch
 from torchplan.planning.constraints import Constraints
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.fused import FusedLayer

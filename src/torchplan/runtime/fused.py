@@ -26,7 +26,7 @@ from torchplan.native.fused import (
 )
 from torchplan.native.layout import layouts_differ
 from torchplan.native.private import switches
-from torchplan.operation import Operands, Operation, Options
+from torchplan.nouns.operation import Operands, Operation, Options
 from torchplan.runtime.cached_call import make_cached_call, problem_of
 from torchplan.runtime.channels_last import as_stock_sees
 from torchplan.runtime.fused_autograd import Bound, FusedNode

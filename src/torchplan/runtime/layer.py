@@ -12,15 +12,18 @@ import torch
 from torch import Tensor, nn
 from torch.profiler import record_function
 
-from torchplan import accuracy
-from torchplan.candidate import FUSED, STOCK, Candidate, Kernel
 from torchplan.candidates import OPERATIONS, candidates_for, is_registered, stock_for
-from torchplan.choice import AUTO, Choice, ErrorBound, LayerPlan, Settings
+from torchplan.common import accuracy
+from torchplan.common.text import layer_label
 from torchplan.errors import FallbackWarning, PlanError, PlanWarning, RuleError
 from torchplan.native import private
 from torchplan.native.cudnn.gpu import is_capturing
 from torchplan.native.denormals import flushing
-from torchplan.operation import Bilinear, Operands, Operation
+from torchplan.nouns.candidate import FUSED, STOCK, Candidate, Kernel
+from torchplan.nouns.choice import AUTO, Choice, ErrorBound, LayerPlan, Settings
+from torchplan.nouns.operation import Bilinear, Operands, Operation
+from torchplan.nouns.problem import GRADIENTS, Problem
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning import race
 from torchplan.planning.bench import Bench, aside
 from torchplan.planning.constraints import Constraints, name_layer, pin_applies
@@ -34,11 +37,8 @@ from torchplan.planning.lookup import (
 )
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.problem import GRADIENTS, Problem
 from torchplan.runtime.observer import Arrival, Observer, Step
 from torchplan.runtime.packed import PackedWeights
-from torchplan.text import layer_label
-from torchplan.timing import Conditions, Trial
 
 _IN_PROGRAMS = {"pool": "simd.windows", "attention": "simd.attention"}
 OTHER_WEIGHTS = (

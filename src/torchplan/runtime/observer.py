@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-from torchplan.candidate import Candidate, Kernel
-from torchplan.choice import Choice
-from torchplan.operation import Operands
+from torchplan.nouns.candidate import Candidate, Kernel
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions
 from torchplan.planning.solver import Solver
-from torchplan.problem import Problem
-from torchplan.timing import Conditions
 
 Layer = Any  # runtime.layer's, which has an observer
 

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from torchplan.candidate import Kernel
-from torchplan.choice import WeightCheck
 from torchplan.native import memory, private
+from torchplan.nouns.candidate import Kernel
+from torchplan.nouns.choice import WeightCheck
 from torchplan.planning.solver import Packer, pack_anew
 
 _MOST_FORMS = 4  # of one weight

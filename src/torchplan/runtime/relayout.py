@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.autograd import Function
 
+from torchplan.common.shapes import Shape
 from torchplan.graph.strided import Strided, order_of
 from torchplan.native import private
 from torchplan.native.layout import layouts_differ, strides_of, with_strides
-from torchplan.problem import Shape
 from torchplan.runtime.channels_last import ChannelsLast, current_region, hold
 
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from torchplan.native import extension, private
-from torchplan.operation import Operands
+from torchplan.nouns.operation import Operands
 from torchplan.runtime import patches
 from torchplan.runtime.channels_last import state
 

@@ -12,22 +12,22 @@ from torch import Tensor, get_num_threads
 from torch.fx import Graph, Node
 from torch.profiler import record_function
 
-from torchplan import accuracy
+from torchplan.common import accuracy
+from torchplan.common.shapes import Shape
+from torchplan.common.text import layer_label
 from torchplan.errors import summarize
 from torchplan.graph import composites, readers
 from torchplan.graph.program import Binding, Sized
 from torchplan.graph.sizes import decoded
 from torchplan.native import memory, private
 from torchplan.native.denormals import flushing
+from torchplan.nouns.rules import DEFAULT_TOLERANCE
 from torchplan.planning.constraints import name_layer
-from torchplan.problem import Shape
-from torchplan.rules import DEFAULT_TOLERANCE
 from torchplan.runtime import caches, turns
 from torchplan.runtime.channels_last import hold
 from torchplan.runtime.choosing import Choosing, Lowered
 from torchplan.runtime.inputs import describe
 from torchplan.runtime.ranges import Range
-from torchplan.text import layer_label
 
 _MOST_SIZES, _MOST_PROGRAMS = 64, 16
 _FAR_OFF = 1e-2  # of the largest result. Rounding is for the checks of layers and of the model

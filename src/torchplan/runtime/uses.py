@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchplan.common.trees import tensors_in
 from torchplan.native import private
 from torchplan.native.layout import is_dense, layouts_differ, relayout
 from torchplan.runtime import fallback
@@ -17,7 +18,6 @@ from torchplan.runtime.channels_last import (
     origins_of,
 )
 from torchplan.runtime.layout_neutral import LAYOUT_NEUTRAL
-from torchplan.trees import tensors_in
 
 
 def _torch_function(cls: Any, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

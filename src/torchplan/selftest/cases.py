@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.problem import Shape
+from torchplan.common.shapes import Shape
 
 
 class Attention(nn.Module):

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 import torchplan
-from torchplan import accuracy
-from torchplan.trees import tensors_in
+from torchplan.common import accuracy
+from torchplan.common.trees import tensors_in
 
 _TOLERANCE = 1e-4
 _MIB = 1 << 20

@@ -6,18 +6,18 @@ from collections.abc import Callable
 import torch
 
 from torchplan.attaching import installation
-from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates import OPERATIONS, candidates_for, operation_of, stock_for
 from torchplan.errors import ExampleError
-from torchplan.operation import FLOATS, Operands
+from torchplan.nouns.candidate import STOCK, Candidate
+from torchplan.nouns.operation import FLOATS, Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning.bench import Bench
 from torchplan.planning.constraints import Constraints
-from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
 from torchplan.selftest.cases import cases
 from torchplan.selftest.result import Result
-from torchplan.timing import Conditions, Trial
 from torchplan.tuning.trial_runs import trial_runs
 
 Report = Callable[[Result | str], None]  # a text says what is about to run

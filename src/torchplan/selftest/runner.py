@@ -18,8 +18,8 @@ import torch
 import torchplan
 from torchplan.candidates import libraries
 from torchplan.errors import FallbackWarning, summarize
-from torchplan.machine import Machine
 from torchplan.native import extension
+from torchplan.nouns.machine import Machine
 from torchplan.selftest.checks import CHECKS, Fault, Skip
 from torchplan.selftest.families import Report, check_family, families
 from torchplan.selftest.result import Result, without_paths

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from torchplan.choice import Choice, ErrorBound, PlanData
-from torchplan.grouping import Names, Traits, counted, grouped, spanned
-from torchplan.problem import Problem
+from torchplan.common.grouping import Names, Traits, counted, grouped, spanned
+from torchplan.nouns.choice import Choice, ErrorBound, PlanData
+from torchplan.nouns.problem import Problem
 from torchplan.store.plan_file import natural_order
 
 

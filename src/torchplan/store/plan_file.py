@@ -8,7 +8,11 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 
 from torchplan.candidates import NARROW, OPERATIONS
-from torchplan.choice import (
+from torchplan.common import files
+from torchplan.common.units import format_size
+from torchplan.errors import PlanError, suggest
+from torchplan.native.pointwise import is_chain
+from torchplan.nouns.choice import (
     EVERY_OP,
     Choice,
     Identity,
@@ -18,14 +22,10 @@ from torchplan.choice import (
     PlanData,
     Settings,
 )
-from torchplan.errors import PlanError, suggest
-from torchplan.machine import Machine
-from torchplan.native.pointwise import is_chain
-from torchplan.operation import FLOATS
-from torchplan.problem import Problem
-from torchplan.rules import Rules
-from torchplan.store import files
-from torchplan.units import format_size
+from torchplan.nouns.machine import Machine
+from torchplan.nouns.operation import FLOATS
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.rules import Rules
 
 FORMAT = "torchplan-plan"
 VERSION = 2  # with max_error. A plan without it is written as version 1, which release 0.1 reads

@@ -11,14 +11,14 @@ import itertools
 from collections.abc import Mapping
 
 from torchplan.candidates import OPERATIONS
+from torchplan.common.units import format_size
 from torchplan.errors import RuleError
-from torchplan.operation import ForwardBackward
+from torchplan.nouns.operation import ForwardBackward
+from torchplan.nouns.timing import Trial
 from torchplan.planning.constraints import name_layer
 from torchplan.planning.race import winner
-from torchplan.timing import Trial
 from torchplan.tuning.first_pass import CallSite, Usages
 from torchplan.tuning.memory_tracker import MemoryTracker
-from torchplan.units import format_size
 
 _SAMPLED_CHECK = 8 << 20  # the most that judging a result by samples takes
 _CHECK_PER_BYTE = 4  # of the operands: float64 copies, and the differences

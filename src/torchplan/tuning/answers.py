@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchplan import accuracy
+from torchplan.common import accuracy
 from torchplan.tuning import reachable
 
 _SEQUENCES = (list, tuple, collections.deque)

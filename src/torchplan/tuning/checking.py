@@ -7,11 +7,11 @@ from typing import Any, get_args
 from torch import Tensor
 
 from torchplan.attaching.attach import suspended
-from torchplan.candidate import STOCK
 from torchplan.candidates import OPERATIONS, stock_for
-from torchplan.operation import ForwardBackward, Operands
+from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.operation import ForwardBackward, Operands
+from torchplan.nouns.problem import GRADIENTS, Direction, Problem
 from torchplan.planning.solver import Solver, make_solver, pack_anew, prepare
-from torchplan.problem import GRADIENTS, Direction, Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step
 from torchplan.tuning.answers import Answers, Gap, drop_what_varies, gap_between

@@ -12,7 +12,7 @@ from torch import nn
 from torchplan.attaching import installation
 from torchplan.attaching.attach import dispatcher_of
 from torchplan.native import private
-from torchplan.operation import Operands
+from torchplan.nouns.operation import Operands
 from torchplan.planning.solver import Solver
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer, Step

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from torchplan.common.trees import tensors_in
 from torchplan.runtime.layer import Layer
-from torchplan.trees import tensors_in
 
 
 def _names(text: str) -> frozenset[str]:

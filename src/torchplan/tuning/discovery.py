@@ -12,11 +12,11 @@ from torch.nn.utils import parametrize
 
 from torchplan.attaching.attach import suspended
 from torchplan.candidates import stock_for
-from torchplan.choice import Choice
 from torchplan.errors import ExampleError
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.timing import Trial
 from torchplan.planning.constraints import FUSING, Constraints
 from torchplan.runtime.layer import Layer
-from torchplan.timing import Trial
 from torchplan.tuning.allocation import Allocation
 from torchplan.tuning.answers import Answers, drop_what_varies, gap_between
 from torchplan.tuning.first_pass import CallSite, FirstPass, Usage, Usages

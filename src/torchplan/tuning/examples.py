@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from torchplan import accuracy
+from torchplan.common import accuracy
+from torchplan.common.trees import map_leaves, tensors_in
+from torchplan.common.units import format_shape
 from torchplan.errors import Error, ExampleError, summarize
-from torchplan.example import Call, decode, hint_for_text
+from torchplan.nouns.example import Call, decode, hint_for_text
 from torchplan.planning.bench import timed
-from torchplan.trees import map_leaves, tensors_in
 from torchplan.tuning.answers import leaves_of
 from torchplan.tuning.snapshot import Snapshot
-from torchplan.units import format_shape
 
 _NO_GRAPH = "does not require grad"  # in autograd's complaints
 

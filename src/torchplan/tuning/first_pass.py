@@ -14,23 +14,23 @@ from typing import Any
 import msgspec
 import torch
 
-from torchplan.candidate import STOCK
 from torchplan.candidates import OPERATIONS
-from torchplan.choice import Choice
+from torchplan.common.trees import tensors_in
 from torchplan.native import private
-from torchplan.operation import Operands
+from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import GRADIENTS, Problem
+from torchplan.nouns.rules import Rules
+from torchplan.nouns.timing import Trial
 from torchplan.planning.bench import timed
 from torchplan.planning.constraints import Constraints
 from torchplan.planning.screening import screen
 from torchplan.planning.solver import Solver
-from torchplan.problem import GRADIENTS, Problem
-from torchplan.rules import Rules
 from torchplan.runtime import fallback
 from torchplan.runtime.channels_last import ORIGINS, ChannelsLast, materialize, origins_of
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer, Step
-from torchplan.timing import Trial
-from torchplan.trees import tensors_in
 from torchplan.tuning.counting import Counting
 from torchplan.tuning.memory_tracker import MemoryTracker
 

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan import accuracy
+from torchplan.common import accuracy
+from torchplan.common.trees import tensors_in
+from torchplan.common.units import format_size
 from torchplan.errors import RuleError
 from torchplan.native import private
+from torchplan.nouns.timing import Trial
 from torchplan.planning.constraints import name_layer
 from torchplan.runtime import fallback
-from torchplan.timing import Trial
-from torchplan.trees import tensors_in
-from torchplan.units import format_size
 
 # A pass that breaks the limit goes on up to this size, so that the error can give the exact need.
 _HARMLESS = 256 << 20

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from torchplan import machine
 from torchplan.attaching.attach import graphs_in, suspended, without_graphs
-from torchplan.choice import Choice
 from torchplan.errors import ExampleError
+from torchplan.nouns import machine
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.problem import GRADIENTS
 from torchplan.planning.evidence import Timings, key_of_model
-from torchplan.problem import GRADIENTS
 from torchplan.tuning.answers import Gap, gap_between
 from torchplan.tuning.checking import gap_to_stock
 from torchplan.tuning.discovery import Discovery, Outputs

@@ -5,14 +5,14 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from torchplan.choice import Choice
 from torchplan.native import memory
-from torchplan.operation import Operands
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Trial
 from torchplan.planning.evidence import Timings
-from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
-from torchplan.timing import Trial
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.first_pass import CallSite
 from torchplan.tuning.trial_runs import TrialRuns

@@ -3,8 +3,8 @@
 import warnings
 
 from torchplan.attaching.transformers import BIAS
-from torchplan.choice import Choice
 from torchplan.errors import FallbackWarning
+from torchplan.nouns.choice import Choice
 from torchplan.planning.constraints import name_layer
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import chosen_trial, trials_of

@@ -5,16 +5,16 @@ import json
 import time
 from collections.abc import Iterator
 
-from torchplan.choice import Choice
-from torchplan.machine import Machine
-from torchplan.operation import Operands
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.machine import Machine
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Conditions
 from torchplan.placement import rank_group
 from torchplan.planning.evidence import Timings, key_of
-from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival
 from torchplan.store.timing_store import Key
-from torchplan.timing import Conditions
 from torchplan.tuning import model_check
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.racer import Progress, Racer

@@ -1,7 +1,7 @@
 """Why a tuning did less than its user may think."""
 
 from torchplan.native import private
-from torchplan.outcome import Loser
+from torchplan.nouns.outcome import Loser
 from torchplan.planning import race
 from torchplan.planning.constraints import name_layer
 from torchplan.tuning.discovery import Discovery

@@ -12,9 +12,9 @@ from typing import IO, Any
 import torch
 from torch import Tensor, nn
 
-from torchplan import machine
 from torchplan.attaching.attach import is_ours
 from torchplan.native import memory, private
+from torchplan.nouns import machine
 from torchplan.tuning import reachable
 
 _PIECE = 256 << 10  # bytes

@@ -11,7 +11,7 @@ from typing import Literal
 import torch
 
 from torchplan.native import system
-from torchplan.outcome import ThreadTrial
+from torchplan.nouns.outcome import ThreadTrial
 from torchplan.tuning.trial_runs import TrialRuns
 
 Goal = Literal["latency", "throughput"]

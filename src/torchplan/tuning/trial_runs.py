@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from torchplan import accuracy
 from torchplan.attaching import installation
+from torchplan.common import accuracy
 from torchplan.native import private
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Observer

@@ -7,11 +7,11 @@ import warnings
 from collections.abc import Iterator
 
 from torchplan.attaching.attach import graphs_in
-from torchplan.choice import Choice
 from torchplan.errors import FallbackWarning, PlanWarning
 from torchplan.native import memory, system
-from torchplan.outcome import Outcome
-from torchplan.timing import Trial
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.outcome import Outcome
+from torchplan.nouns.timing import Trial
 from torchplan.tuning import model_check, shortfalls
 from torchplan.tuning.answers import Gap
 from torchplan.tuning.discovery import Discovery

@@ -11,13 +11,13 @@ import torch
 from torch import nn
 
 from torchplan.candidates import OPERATIONS, is_known, known_names
-from torchplan.choice import ErrorBound, OnMiss, Settings, WeightCheck
+from torchplan.common.units import parse_size
 from torchplan.errors import UsageError, suggest
-from torchplan.rules import Rules, overlay
+from torchplan.nouns.choice import ErrorBound, OnMiss, Settings, WeightCheck
+from torchplan.nouns.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
 from torchplan.store.plan_file import normal_name
 from torchplan.tuning.threads import Goal
-from torchplan.units import parse_size
 
 LayerSelector = str | type[nn.Module] | nn.Module
 Selection = LayerSelector | Sequence[LayerSelector]

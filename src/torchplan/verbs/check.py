@@ -6,10 +6,10 @@ from typing import Any
 import msgspec
 from torch import nn
 
-from torchplan.choice import Choice
 from torchplan.errors import Error, PlanWarning
 from torchplan.explaining.recorder import MISS
-from torchplan.machine import Machine
+from torchplan.nouns.choice import Choice
+from torchplan.nouns.machine import Machine
 from torchplan.plan import Plan, data_of
 from torchplan.planning.constraints import name_layer
 from torchplan.verbs.explain import explain

@@ -13,9 +13,9 @@ from torchplan.explaining.advice import advise
 from torchplan.explaining.estimates import Estimates
 from torchplan.explaining.graphs import GraphRecorder
 from torchplan.explaining.recorder import Recorder
-from torchplan.machine import Machine
 from torchplan.native import extension, private
-from torchplan.problem import GRADIENTS
+from torchplan.nouns.machine import Machine
+from torchplan.nouns.problem import GRADIENTS
 from torchplan.report.report import Report
 from torchplan.report.rows import Fallback, Findings
 from torchplan.tuning import shortfalls

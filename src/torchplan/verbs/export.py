@@ -17,8 +17,8 @@ from torchplan.compiling import axes, packaging
 from torchplan.compiling.axes import Arguments
 from torchplan.compiling.package import Package
 from torchplan.errors import FallbackWarning, UsageError
-from torchplan.example import decode
 from torchplan.native import private_sizes
+from torchplan.nouns.example import decode
 from torchplan.tuning.snapshot import Snapshot
 from torchplan.verbs.exporter import Exporter, as_example
 

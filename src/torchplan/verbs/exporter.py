@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import BaseTorchFunctionMode
 
-from torchplan import accuracy
 from torchplan.attaching.attach import dispatcher_of, suspended
+from torchplan.common import accuracy
+from torchplan.common.trees import tensors_in
 from torchplan.compiling import axes, capturing, input_check, packaging, schemas
 from torchplan.compiling.axes import Arguments, Axis
 from torchplan.compiling.call_export import CallExporter, ExportResult, StockOperators
 from torchplan.compiling.replaying import Replayer
 from torchplan.errors import Error, ExampleError, summarize
 from torchplan.native import private, private_compiler
-from torchplan.trees import tensors_in
 from torchplan.verbs import load
 
 _SUSPICIOUS = {torch.float16: 0.1, torch.bfloat16: 0.2}  # as a share of the largest output

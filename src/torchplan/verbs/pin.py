@@ -11,15 +11,15 @@ from torch import nn
 
 from torchplan.attaching import installation
 from torchplan.candidates import OPERATIONS, operation_of
-from torchplan.choice import AUTO, EVERY_OP, Pin, with_pins
 from torchplan.errors import FallbackWarning, PlanWarning, RuleError, UsageError
 from torchplan.native import private
-from torchplan.operation import FLOATS, Operation
+from torchplan.nouns.choice import AUTO, EVERY_OP, Pin, with_pins
+from torchplan.nouns.operation import FLOATS, Operation
+from torchplan.nouns.problem import Direction, Problem
+from torchplan.nouns.rules import Rules, overlay
 from torchplan.plan import Plan
 from torchplan.planning.constraints import Constraints, name_layer, pin_applies
 from torchplan.planning.race import winner
-from torchplan.problem import Direction, Problem
-from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import Layer
 from torchplan.tuning import copies
 from torchplan.verbs import arguments

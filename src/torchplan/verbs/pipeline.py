@@ -11,7 +11,7 @@ from torch import nn
 from torchplan.attaching import installation, placing
 from torchplan.attaching.attach import suspended
 from torchplan.errors import ExampleError, UsageError, summarize
-from torchplan.example import decode
+from torchplan.nouns.example import decode
 from torchplan.placement import partition
 from torchplan.placement.assign_rules import ancestors
 from torchplan.placement.assignment import Outline

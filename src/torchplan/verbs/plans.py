@@ -7,13 +7,17 @@ import warnings
 import msgspec
 from torch import nn
 
-from torchplan import accuracy
 from torchplan.attaching import installation, placing
 from torchplan.attaching.attach import detach
-from torchplan.candidate import STOCK, original_name
 from torchplan.candidates import candidates_for, is_known, known_names
 from torchplan.candidates.quantized import INT16
-from torchplan.choice import (
+from torchplan.common import accuracy
+from torchplan.common.text import printable
+from torchplan.common.units import format_shape
+from torchplan.errors import FallbackWarning, PlanError, PlanWarning, UsageError, suggest
+from torchplan.native import memory
+from torchplan.nouns.candidate import STOCK, original_name
+from torchplan.nouns.choice import (
     AUTO,
     EVERY_OP,
     Choice,
@@ -25,20 +29,16 @@ from torchplan.choice import (
     Settings,
     with_pins,
 )
-from torchplan.errors import FallbackWarning, PlanError, PlanWarning, UsageError, suggest
-from torchplan.machine import Machine
-from torchplan.native import memory
-from torchplan.outcome import Outcome
+from torchplan.nouns.machine import Machine
+from torchplan.nouns.outcome import Outcome
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.rules import Rules, overlay
 from torchplan.placement import assignment, devices
 from torchplan.placement.split import Split
 from torchplan.plan import Plan, data_of
 from torchplan.planning.constraints import Constraints, name_layer
-from torchplan.problem import Problem
-from torchplan.rules import Rules, overlay
 from torchplan.runtime.layer import OTHER_WEIGHTS, Layer
-from torchplan.text import printable
 from torchplan.tuning import copies
-from torchplan.units import format_shape
 from torchplan.verbs import arguments
 
 

@@ -4,10 +4,10 @@ import re
 from typing import Any
 
 from torchplan import candidates
-from torchplan.candidate import Candidate
 from torchplan.candidates import OPERATIONS
-from torchplan.choice import AUTO
 from torchplan.errors import UsageError, suggest
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.choice import AUTO
 from torchplan.runtime.dispatcher import forget_all_calls
 
 _NAME = re.compile(r"[a-z][a-z0-9_]*(\.[a-z0-9_]+)*")

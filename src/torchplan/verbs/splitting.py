@@ -10,17 +10,17 @@ from torch import nn
 from torchplan.attaching import installation
 from torchplan.attaching.attach import suspended
 from torchplan.candidates import candidates_for
+from torchplan.common.trees import tensors_in
+from torchplan.common.units import format_size, parse_size
 from torchplan.errors import UsageError
-from torchplan.example import decode
+from torchplan.nouns.example import decode
 from torchplan.placement import devices, partition, sizing
 from torchplan.placement.assign_rules import own_weights
 from torchplan.placement.assignment import Outline
 from torchplan.placement.split import Share, Split
 from torchplan.planning.constraints import Constraints
 from torchplan.runtime.layer import Layer
-from torchplan.trees import tensors_in
 from torchplan.tuning.examples import Example, wants_backward
-from torchplan.units import format_size, parse_size
 
 Size = int | str
 PerDevice = Size | Mapping[Any, Size]

@@ -11,15 +11,15 @@ import msgspec
 from torch import nn
 
 from torchplan.attaching import installation
-from torchplan.choice import ErrorBound, OnMiss, WeightCheck
+from torchplan.common.units import parse_size
 from torchplan.errors import PlanWarning, UsageError
 from torchplan.native import extension
-from torchplan.outcome import Outcome
+from torchplan.nouns.choice import ErrorBound, OnMiss, WeightCheck
+from torchplan.nouns.outcome import Outcome
 from torchplan.plan import Plan
 from torchplan.tuning import tuner
 from torchplan.tuning.threads import Goal, counts, search, using
 from torchplan.tuning.trial_runs import TrialRuns, trial_runs
-from torchplan.units import parse_size
 from torchplan.verbs import arguments
 from torchplan.verbs.plans import snapshot
 

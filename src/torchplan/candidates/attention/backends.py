@@ -9,12 +9,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.candidate import SAME_AS_STOCK, STOCK, Candidate, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.attention.problem import AttentionProblem
+from torchplan.common.shapes import Layout
 from torchplan.errors import FallbackWarning
 from torchplan.native import private
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import SAME_AS_STOCK, STOCK, Candidate, needs
 
 SWITCHES = {
     "aten.math": torch.backends.cuda.math_sdp_enabled,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan import accuracy
 from torchplan.candidates.attention.problem import AttentionProblem
-from torchplan.operation import Judge, Operands
+from torchplan.common import accuracy
+from torchplan.nouns.operation import Judge, Operands
 
 _QUERIES = 32  # of each head
 _LEAST_HEADS, _KEYS = 3, 1024  # further heads are taken while their keys come to no more

@@ -8,14 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Candidate, Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.attention.backends import SWITCHED_OFF, SWITCHES, by_math
 from torchplan.candidates.attention.problem import AttentionProblem
+from torchplan.common.shapes import Layout
 from torchplan.native import attention, private
 from torchplan.native.attention import readable
 from torchplan.native.dropout import keep_mask
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Candidate, Kernel
 
 
 def _blank_result(problem: AttentionProblem, query: Tensor) -> Tensor:

@@ -9,16 +9,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.accuracy import noise_like
-from torchplan.candidate import Candidate
 from torchplan.candidates.attention.backends import SWITCHES, call
 from torchplan.candidates.attention.judging import judge_of_gradients, sampling_judge
 from torchplan.candidates.attention.problem import AttentionProblem
 from torchplan.candidates.calls import same_floats
+from torchplan.common.accuracy import noise_like
+from torchplan.common.shapes import Layout
 from torchplan.native import private
 from torchplan.native.layout import relayout
-from torchplan.operation import Dispatch, ForwardBackward, Judge, Operands, Options
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Dispatch, ForwardBackward, Judge, Operands, Options
 
 _EDGES = ((1, 37), (5, 5), (35, 150))  # queries and keys, for checking a range
 _MANY_SCORES = 1 << 22

@@ -4,7 +4,8 @@ import math
 
 import msgspec
 
-from torchplan.problem import Problem, Shape
+from torchplan.common.shapes import Shape
+from torchplan.nouns.problem import Problem
 
 ANY_LENGTH = 0
 _LONG_CACHE = 4096  # keys, for which memory is given where there may be any number

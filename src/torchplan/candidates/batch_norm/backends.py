@@ -8,11 +8,12 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from torchplan.candidate import SAME_AS_STOCK, STOCK, Candidate
 from torchplan.candidates import libraries
 from torchplan.candidates.batch_norm.problem import BatchNormProblem
+from torchplan.common.shapes import Layout
 from torchplan.native.layout import relayout
-from torchplan.problem import Direction, Layout
+from torchplan.nouns.candidate import SAME_AS_STOCK, STOCK, Candidate
+from torchplan.nouns.problem import Direction
 
 _CUDNN_BATCH = {True: 880_801, False: 65_535}  # the most, in training and out of it
 

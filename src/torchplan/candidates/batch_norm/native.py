@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Candidate, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.batch_norm.problem import BatchNormProblem
+from torchplan.common.shapes import Shape
 from torchplan.native import extension, private
 from torchplan.native.fused import MOMENTS, NativeFused, Parts
 from torchplan.native.layout import relayout
-from torchplan.problem import Shape
+from torchplan.nouns.candidate import Candidate, needs
 
 
 def _dense(vector: Any) -> Any:

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.candidate import Candidate
 from torchplan.candidates.batch_norm.backends import call
 from torchplan.candidates.batch_norm.problem import BatchNormProblem
 from torchplan.candidates.calls import same_floats
 from torchplan.native.layout import layouts_differ, suggested_layout
-from torchplan.operation import Dispatch, ForwardBackward, Operands, Options
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Dispatch, ForwardBackward, Operands, Options
 
 _RANKS = {nn.BatchNorm1d: (2, 3), nn.BatchNorm2d: (4,), nn.BatchNorm3d: (5,)}
 

@@ -1,6 +1,6 @@
 """The shape of a batch norm."""
 
-from torchplan.problem import Problem
+from torchplan.nouns.problem import Problem
 
 
 class BatchNormProblem(Problem, frozen=True, kw_only=True):

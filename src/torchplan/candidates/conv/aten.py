@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import needs
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.identities import Library, Steps, group_by_group
 from torchplan.candidates.conv.problem import ConvProblem
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native import private
-from torchplan.problem import Layout, Shape
+from torchplan.nouns.candidate import needs
 
 _aten = torch.ops.aten
 _MANY_GROUPS = 8

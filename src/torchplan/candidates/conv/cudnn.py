@@ -6,17 +6,17 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import cudnn_limits, cudnn_operators, stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
+from torchplan.common.shapes import Layout
 from torchplan.errors import FallbackWarning
 from torchplan.native.cudnn import engines, gpu, library
 from torchplan.native.cudnn.constants import Heuristic, Note
 from torchplan.native.cudnn.engines import ROLES, Config, Facts
 from torchplan.native.cudnn.launch import Launcher
 from torchplan.native.layout import layouts_differ
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Kernel
 
 FAMILY = "cudnn"
 _ALGORITHMS = {"cudnn.fft": Note.FFT, "cudnn.winograd": Note.WINOGRAD}

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import torch
 
-from torchplan import accuracy
 from torchplan.candidates.conv.problem import ConvProblem
+from torchplan.common import accuracy
+from torchplan.common.shapes import Layout
 from torchplan.native.cudnn import engines, errata, gpu, library
 from torchplan.native.cudnn.constants import Heuristic, Note
 from torchplan.native.cudnn.engines import Config, Convolution, Facts, flags_from_old_pickle
-from torchplan.problem import Layout
 
 # A transposed convolution goes from y to x.
 _RESULTS: dict[str, tuple[flags_from_old_pickle, flags_from_old_pickle]] = {

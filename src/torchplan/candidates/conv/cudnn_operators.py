@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan import accuracy
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.identities import Library, Steps
 from torchplan.candidates.conv.problem import ConvProblem
+from torchplan.common import accuracy
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native.layout import relayout
-from torchplan.problem import Layout, Shape
 
 
 class Operators(Library):

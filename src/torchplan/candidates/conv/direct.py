@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import ConvCandidate, ConvProblem, needs_ones
+from torchplan.common.shapes import Layout
 from torchplan.native.conv import Geometry, Schedule
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Kernel
 
 _GRADIENT_PIXELS = 128
 _FEW_OUTPUTS = 4

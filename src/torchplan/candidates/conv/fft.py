@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
 from torchplan.candidates.conv.windows import overlap, overlaps, pieces, window
-from torchplan.problem import Layout, Shape
+from torchplan.common.shapes import Layout, Shape
+from torchplan.nouns.candidate import Kernel
 
 _LENGTHS = sorted(odd << twos for odd in (1, 3, 5, 9, 15) for twos in range(1, 26))
 _FEWEST_TAPS = 16

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
-from torchplan.problem import Direction, Layout, Shape
+from torchplan.common.shapes import Layout, Shape
+from torchplan.nouns.candidate import Kernel
+from torchplan.nouns.problem import Direction
 
 
 class Steps(NamedTuple):

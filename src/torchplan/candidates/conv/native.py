@@ -9,15 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import slices
 from torchplan.candidates.conv.identities import on_one_row
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native import extension
 from torchplan.native.conv import Geometry, NativeConv, Recipe, Schedule
 from torchplan.native.gradient import NativeGradient
-from torchplan.problem import Direction, Layout, Shape
+from torchplan.nouns.candidate import Kernel
+from torchplan.nouns.problem import Direction
 
 
 def geometry_of(problem: ConvProblem, batch: int | None = None) -> Geometry:

@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.candidate import needs
 from torchplan.candidates import libraries
 from torchplan.candidates.conv.problem import ConvCandidate, ConvProblem, needs_ones
 from torchplan.candidates.conv.stock import NNPACK_USES
+from torchplan.common.units import format_option, format_shape
 from torchplan.native import private
-from torchplan.units import format_option, format_shape
+from torchplan.nouns.candidate import needs
 
 _LARGEST_FILTER = 16
 

@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.conv import stock
 from torchplan.candidates.conv.identities import Library, Steps, on_one_row
 from torchplan.candidates.conv.problem import PLAIN, ConvCandidate, ConvProblem
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native import private
 from torchplan.native.layout import relayout
-from torchplan.problem import Layout, Shape
+from torchplan.nouns.candidate import Kernel, needs
 
 
 def _dense(bias: Tensor | None) -> Tensor | None:

@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.accuracy import sample_of
 from torchplan.candidates.calls import per_axis, same_floats
 from torchplan.candidates.conv import reference, resizing, stock
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
+from torchplan.common.accuracy import sample_of
+from torchplan.common.shapes import Layout
 from torchplan.native.layout import layouts_differ, relayouter
-from torchplan.operation import Bilinear, Dispatch, Judge, Operands, Options
-from torchplan.problem import Layout
+from torchplan.nouns.operation import Bilinear, Dispatch, Judge, Operands, Options
 
 _SAMPLE = 256  # elements
 

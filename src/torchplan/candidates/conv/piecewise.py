@@ -24,7 +24,7 @@ from torchplan.candidates.conv.problem import (
     needs_ones,
 )
 from torchplan.candidates.conv.windows import overlaps, pieces, window
-from torchplan.problem import Layout, Shape
+from torchplan.common.shapes import Layout, Shape
 
 _FEW_OVERLAPS, _MOST_OVERLAPS = 4, 64
 

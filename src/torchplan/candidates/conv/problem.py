@@ -4,9 +4,10 @@ import math
 
 import msgspec
 
-from torchplan.candidate import Candidate
-from torchplan.problem import Problem, Shape
-from torchplan.units import format_option
+from torchplan.common.shapes import Shape
+from torchplan.common.units import format_option
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.problem import Problem
 
 PLAIN = ("conv1d", "conv2d", "conv3d")
 TRANSPOSED = ("conv_transpose1d", "conv_transpose2d", "conv_transpose3d")

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.accuracy import relative_error
 from torchplan.candidates.conv.problem import ConvProblem
-from torchplan.operation import Judge, Operands
-from torchplan.problem import Shape
+from torchplan.common.accuracy import relative_error
+from torchplan.common.shapes import Shape
+from torchplan.nouns.operation import Judge, Operands
 
 _POINTS = 48
 _ELEMENTS = 1 << 18  # the most float64 values to hold at once, where there is a choice

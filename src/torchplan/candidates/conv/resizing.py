@@ -7,10 +7,10 @@ side of that line loses on the other.
 import math
 from collections.abc import Iterator
 
-from torchplan.candidate import original_name
 from torchplan.candidates.conv.native import geometry_of
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.conv.winograd import count_tiles
+from torchplan.nouns.candidate import original_name
 
 # Tiles of 4x4 outputs.
 _ENOUGH_TILES = 24  # for F(4,3) to beat whatever reads smaller filters

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates.conv.problem import ConvProblem
 from torchplan.candidates.conv.windows import overlap
 from torchplan.native.layout import blank, relayout
 from torchplan.native.pointwise import new_step
+from torchplan.nouns.candidate import Kernel
 
 Binder = Callable[[int], Any]  # gives the 2-D kernel for a number of slices
 

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from torchplan.candidate import STOCK
 from torchplan.candidates.conv import cudnn_limits
 from torchplan.candidates.conv.problem import PLAIN, TRANSPOSED, ConvCandidate, ConvProblem
+from torchplan.common.shapes import Shape
 from torchplan.native import private
 from torchplan.native.layout import blank, relayout
-from torchplan.problem import Shape
+from torchplan.nouns.candidate import STOCK
 
 _PER_UNFOLDED = 100
 _WIDEST_BLOCK = 16  # of oneDNN's channels

@@ -6,7 +6,7 @@ row's rounding errors would follow the size of the next.
 
 from torchplan.candidates.conv.native import NativeCandidate
 from torchplan.candidates.conv.problem import ConvProblem
-from torchplan.problem import Layout
+from torchplan.common.shapes import Layout
 
 _FEWEST_CHANNELS, _FEWEST_PIXELS = 128, 48
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from torch import Tensor
 
-from torchplan.problem import Shape
+from torchplan.common.shapes import Shape
 
 Index = tuple[slice, ...]
 

@@ -2,8 +2,9 @@
 
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.candidates.conv.problem import ConvProblem
+from torchplan.common.shapes import Layout
 from torchplan.native.conv import Geometry, Schedule
-from torchplan.problem import Direction, Layout
+from torchplan.nouns.problem import Direction
 
 _GRADIENT_BYTES = 3 << 20  # the most that a gradient's transformed tiles may take, for each thread
 _SHARED_GRADIENT_BYTES = 8 << 20  # and for all, where the order of sums must not depend on them

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.candidate import Candidate
 from torchplan.candidates.calls import same_floats
 from torchplan.candidates.interpolate.problem import InterpolateProblem
 from torchplan.native.layout import layouts_differ, suggested_layout
-from torchplan.operation import Dispatch, Operands, Options, Unary
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Dispatch, Operands, Options, Unary
 
 
 class Interpolation(Unary[InterpolateProblem]):

@@ -3,8 +3,9 @@
 import msgspec
 
 from torchplan.candidates.planewise import PlaneProblem
-from torchplan.problem import Problem, Shape
-from torchplan.units import format_shape
+from torchplan.common.shapes import Shape
+from torchplan.common.units import format_shape
+from torchplan.nouns.problem import Problem
 
 _RANKS = {
     "nearest": (1, 2, 3),

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates.interpolate.problem import InterpolateProblem
 from torchplan.native import private
 from torchplan.native.layout import blank
+from torchplan.nouns.candidate import STOCK, Candidate
 
 
 class Stock(Candidate[InterpolateProblem]):

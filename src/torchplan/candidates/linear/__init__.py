@@ -1,10 +1,10 @@
 """Linear layers."""
 
-from torchplan.candidate import Candidate
 from torchplan.candidates.linear import aten, gemm, onednn, strassen
 from torchplan.candidates.linear.operation import Linear
 from torchplan.candidates.linear.problem import LinearProblem
 from torchplan.candidates.upcast import Upcast
+from torchplan.nouns.candidate import Candidate
 
 _CANDIDATES: list[Candidate[LinearProblem]] = [
     aten.Stock(),

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.candidate import SAME_AS_STOCK, STOCK, Kernel, needs
 from torchplan.candidates import libraries
 from torchplan.candidates.linear.problem import LinearCandidate, LinearProblem, PackingCandidate
+from torchplan.common.shapes import Layout
 from torchplan.native import private
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import SAME_AS_STOCK, STOCK, Kernel, needs
 
 _MANY_ROWS, _MUCH = 16, 1 << 25  # the second in multiply-adds
 

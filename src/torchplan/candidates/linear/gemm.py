@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.linear.problem import LinearCandidate, LinearProblem, PackingCandidate
+from torchplan.common.shapes import Layout
 from torchplan.native import extension
 from torchplan.native.conv import Geometry, NativeConv, Recipe, Schedule
 from torchplan.native.gradient import NativeGradient
 from torchplan.native.pointwise import new_step
-from torchplan.problem import DIRECTIONS, Layout
+from torchplan.nouns.candidate import Kernel
+from torchplan.nouns.problem import DIRECTIONS
 
 _GRADIENT_ROWS = 128
 _WIDEST_PANEL, _MANY_PANELS = 64, 8

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.linear.problem import LinearCandidate, LinearProblem, PackingCandidate
+from torchplan.common.shapes import Layout
 from torchplan.native import private
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Kernel
 
 _aten = torch.ops.aten
 

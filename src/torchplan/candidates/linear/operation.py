@@ -8,13 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.accuracy import noise_like, relative_error
-from torchplan.candidate import Candidate
 from torchplan.candidates.calls import same_floats
 from torchplan.candidates.linear.problem import LinearProblem
+from torchplan.common.accuracy import noise_like, relative_error
+from torchplan.common.shapes import Layout
 from torchplan.native.layout import relayouter
-from torchplan.operation import Bilinear, Dispatch, Judge, Operands, Options
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Bilinear, Dispatch, Judge, Operands, Options
 
 _ROWS, _COLUMNS = 16, 256  # of the result, that the judge works out
 _EDGES, _MOST_PRODUCTS = (1, 5, 13, 35, 223), 1 << 29  # counts of rows, for checking a range

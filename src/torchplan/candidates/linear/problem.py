@@ -2,8 +2,9 @@
 
 import math
 
-from torchplan.candidate import Candidate
-from torchplan.problem import Layout, Problem, Shape
+from torchplan.common.shapes import Layout, Shape
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.problem import Problem
 
 _FEW_ROWS = 4
 

@@ -6,7 +6,7 @@ and multiplies plainly where a row or a weight is not finite, or there is too li
 
 from torchplan.candidates.linear.gemm import Adaptive
 from torchplan.candidates.linear.problem import LinearProblem
-from torchplan.problem import Layout
+from torchplan.common.shapes import Layout
 
 _FEWEST_ROWS, _FEWEST_FEATURES = 48, 192  # as in csrc/kernels/product_strassen.cpp
 

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from torchplan.candidate import Candidate, Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.pool.problem import PoolProblem
+from torchplan.common.shapes import Layout
 from torchplan.native.conv import Geometry
 from torchplan.native.pool import NativePool, Pooling, pool, unpool
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import Candidate, Kernel
 
 _WIDE = 8  # outputs in a row, from which NCHW is pooled as it lies
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan.candidate import Candidate
 from torchplan.candidates import libraries
 from torchplan.candidates.pool import stock
 from torchplan.candidates.pool.problem import PoolProblem
-from torchplan.units import format_option
+from torchplan.common.units import format_option
+from torchplan.nouns.candidate import Candidate
 
 
 class Onednn(Candidate[PoolProblem]):

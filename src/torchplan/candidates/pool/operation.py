@@ -9,13 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from torchplan.candidate import Candidate
 from torchplan.candidates.calls import per_axis, same_floats
 from torchplan.candidates.pool import stock
 from torchplan.candidates.pool.problem import IN_BOTH_LAYOUTS, PoolProblem
+from torchplan.common.shapes import Shape
 from torchplan.native.layout import layouts_differ, suggested_layout
-from torchplan.operation import Dispatch, Operands, Options, Unary
-from torchplan.problem import Shape
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.operation import Dispatch, Operands, Options, Unary
 
 
 class _Sizes(NamedTuple):

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 import msgspec
 
 from torchplan.candidates.planewise import PlaneProblem, only_along
-from torchplan.problem import Problem, Shape
-from torchplan.units import format_option, format_shape
+from torchplan.common.shapes import Shape
+from torchplan.common.units import format_option, format_shape
+from torchplan.nouns.problem import Problem
 
 NAMES = (
     *(f"{style}_pool{rank}d" for style in ("max", "avg") for rank in (1, 2, 3)),

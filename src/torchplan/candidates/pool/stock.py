@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.candidate import STOCK, Candidate
 from torchplan.candidates.pool.problem import NAMES, PoolProblem
 from torchplan.native import private
 from torchplan.native.layout import blank, relayout
+from torchplan.nouns.candidate import STOCK, Candidate
 
 # On CUDA, these gradients are added atomically wherever windows overlap.
 _ATOMIC = ("max_pool3d", "avg_pool3d")

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import SAME_AS_STOCK, STOCK, Kernel
 from torchplan.candidates import libraries
 from torchplan.candidates.rnn import cells
 from torchplan.candidates.rnn.problem import RnnCandidate, RnnProblem
+from torchplan.common.shapes import Layout
 from torchplan.native import private
 from torchplan.native.cudnn import gpu
-from torchplan.problem import Layout
+from torchplan.nouns.candidate import SAME_AS_STOCK, STOCK, Kernel
 
 
 def call(op: str, operands: tuple[Any, ...], flags: Any) -> tuple[Tensor, ...]:

@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan import accuracy
 from torchplan.candidates import libraries
 from torchplan.candidates.rnn.problem import RnnCandidate, RnnProblem
+from torchplan.common import accuracy
 from torchplan.native.cudnn import gpu, library, rnn
 from torchplan.native.cudnn.constants import Cell, Math, RnnAlgorithm
 

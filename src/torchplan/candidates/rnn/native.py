@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidate import needs
 from torchplan.candidates import libraries
 from torchplan.candidates.rnn.cells import step_by_step
 from torchplan.candidates.rnn.problem import RnnCandidate, RnnProblem
 from torchplan.errors import UsageError
 from torchplan.native import recurrent
 from torchplan.native.recurrent import Recurrence
+from torchplan.nouns.candidate import needs
 
 
 def _recurrence(problem: RnnProblem, steps: int) -> Recurrence:

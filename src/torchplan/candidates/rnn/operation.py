@@ -10,7 +10,7 @@ from torch import nn
 from torchplan.candidates.calls import same_floats
 from torchplan.candidates.rnn import backends, cells
 from torchplan.candidates.rnn.problem import RnnCandidate, RnnProblem
-from torchplan.operation import Dispatch, ForwardBackward, Operands, Options
+from torchplan.nouns.operation import Dispatch, ForwardBackward, Operands, Options
 
 
 class _Flags(NamedTuple):

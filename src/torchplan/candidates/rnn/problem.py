@@ -2,8 +2,9 @@
 
 import msgspec
 
-from torchplan.candidate import Candidate
-from torchplan.problem import Problem, Shape
+from torchplan.common.shapes import Shape
+from torchplan.nouns.candidate import Candidate
+from torchplan.nouns.problem import Problem
 
 NAMES = ("lstm", "gru", "rnn")
 _GATES = {"lstm": 4, "gru": 3, "rnn": 1}

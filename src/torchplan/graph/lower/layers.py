@@ -8,7 +8,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from torchplan.candidate import TWIN
 from torchplan.graph import ops
 from torchplan.graph.builder import SLACK
 from torchplan.graph.fuse import Group
@@ -22,6 +21,7 @@ from torchplan.native import extension
 from torchplan.native.conv import Geometry, NativeConv
 from torchplan.native.pointwise import FILLS, IDENTITY
 from torchplan.native.pool import NativePool, Pooling
+from torchplan.nouns.candidate import TWIN
 
 
 def pointwise(lowering: Lowering, group: Group) -> View:

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
-from torchplan.candidate import Kernel
 from torchplan.graph import layout, ops
 from torchplan.graph.builder import Builder
 from torchplan.graph.fuse import Group
@@ -16,6 +15,7 @@ from torchplan.graph.layout import View
 from torchplan.graph.ops import Value
 from torchplan.graph.program import Constant, Weights, Work
 from torchplan.graph.sizes import Dims, Sizes, now
+from torchplan.nouns.candidate import Kernel
 
 
 class Chosen(NamedTuple):

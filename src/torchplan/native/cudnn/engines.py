@@ -5,6 +5,7 @@ import functools
 from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
+from torchplan.common.shapes import Layout, Shape
 from torchplan.native.cudnn import gpu
 from torchplan.native.cudnn.constants import (
     DATA_TYPES,
@@ -19,7 +20,6 @@ from torchplan.native.cudnn.constants import (
 from torchplan.native.cudnn.descriptor import Descriptor, integers, parts
 from torchplan.native.cudnn.library import CudnnError
 from torchplan.native.layout import strides_of
-from torchplan.problem import Layout, Shape
 
 ALIGNMENT = 16  # bytes, promised of every tensor; tensor cores need that much
 

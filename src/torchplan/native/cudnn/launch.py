@@ -6,13 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from torchplan.common.shapes import Layout, Shape
+from torchplan.common.units import format_size
 from torchplan.native.cudnn import engines, gpu
 from torchplan.native.cudnn.constants import Attr, Kind, Type
 from torchplan.native.cudnn.engines import ALIGNMENT, ROLES, UIDS, Config, Convolution
 from torchplan.native.cudnn.library import CudnnError, api
 from torchplan.native.layout import is_dense, strides_of
-from torchplan.problem import Layout, Shape
-from torchplan.units import format_size
 
 _Three = ctypes.c_void_p * 3
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from torchplan.common.shapes import Shape
 from torchplan.native import private
 from torchplan.native.cudnn import gpu
 from torchplan.native.cudnn.constants import (
@@ -23,7 +24,6 @@ from torchplan.native.cudnn.constants import (
 from torchplan.native.cudnn.launch import dense
 from torchplan.native.cudnn.library import CudnnError, Owned, api
 from torchplan.native.layout import strides_of
-from torchplan.problem import Shape
 
 _GATES = {Cell.RNN_RELU: 1, Cell.RNN_TANH: 1, Cell.LSTM: 4, Cell.GRU: 3}
 _WEIGHT_ALIGNMENT = 256  # bytes

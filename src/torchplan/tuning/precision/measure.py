@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan import accuracy
+from torchplan.common import accuracy
 from torchplan.errors import UsageError, summarize
 from torchplan.planning import frontier
 from torchplan.tuning.answers import Answers, gap_between

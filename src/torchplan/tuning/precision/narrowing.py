@@ -7,8 +7,8 @@ from collections import Counter
 import msgspec
 
 from torchplan.candidates import NARROW
-from torchplan.choice import ErrorBound
 from torchplan.errors import PlanWarning
+from torchplan.nouns.choice import ErrorBound
 from torchplan.planning.constraints import Constraints
 from torchplan.planning.evidence import Timings
 from torchplan.runtime.layer import OTHER_WEIGHTS

@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
-from torchplan import accuracy
 from torchplan.candidates import OPERATIONS, candidates_for
+from torchplan.common import accuracy
 from torchplan.errors import Error
-from torchplan.operation import Bilinear, Operands
+from torchplan.nouns.operation import Bilinear, Operands
 from torchplan.planning.bench import aside
 from torchplan.planning.solver import Solver, make_solver, pack_anew, prepare
 from torchplan.runtime.layer import Layer

@@ -5,14 +5,14 @@ from collections import defaultdict
 
 import msgspec
 
-from torchplan.operation import Operands
+from torchplan.nouns.operation import Operands
+from torchplan.nouns.problem import Problem
+from torchplan.nouns.timing import Trial
 from torchplan.planning import race
 from torchplan.planning.bench import Bench
 from torchplan.planning.evidence import Timings
-from torchplan.problem import Problem
 from torchplan.runtime.layer import Layer
 from torchplan.runtime.observer import Arrival, Observer
-from torchplan.timing import Trial
 from torchplan.tuning.first_pass import CallSite, Usages
 from torchplan.tuning.trial_runs import TrialRuns
 

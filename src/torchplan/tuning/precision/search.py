@@ -9,8 +9,8 @@ from typing import Any
 
 import msgspec
 
-from torchplan import accuracy
 from torchplan.attaching.attach import suspended
+from torchplan.common import accuracy
 from torchplan.errors import PlanWarning
 from torchplan.planning import frontier
 from torchplan.planning.evidence import Timings

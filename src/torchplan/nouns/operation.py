@@ -8,11 +8,12 @@ import msgspec
 import torch
 from torch import Tensor, nn
 
-from torchplan import accuracy
-from torchplan.candidate import Candidate, P
+from torchplan.common import accuracy
+from torchplan.common.shapes import Layout
+from torchplan.common.trees import map_leaves
 from torchplan.native.layout import relayout, restrider
-from torchplan.problem import Direction, Layout
-from torchplan.trees import map_leaves
+from torchplan.nouns.candidate import Candidate, P
+from torchplan.nouns.problem import Direction
 
 # A call is its operands and its options. Operands are tensors, the input first and None for those
 # left out, and numbers that do not change the problem. Options are hashable.

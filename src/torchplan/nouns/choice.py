@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 
 import msgspec
 
-from torchplan.candidate import STOCK
-from torchplan.machine import Machine
-from torchplan.problem import Direction, Problem, Shape
-from torchplan.rules import Rules
-from torchplan.text import layer_label, printable
+from torchplan.common.shapes import Shape
+from torchplan.common.text import layer_label, printable
+from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.machine import Machine
+from torchplan.nouns.problem import Direction, Problem
+from torchplan.nouns.rules import Rules
 
 OnMiss = Literal["nearest", "tune", "stock", "error"]
 WeightCheck = Literal["sample", "full"]

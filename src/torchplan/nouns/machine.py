@@ -7,7 +7,7 @@ import msgspec
 import torch
 
 import torchplan
-from torchplan import accuracy
+from torchplan.common import accuracy
 from torchplan.native import extension, private, system
 
 

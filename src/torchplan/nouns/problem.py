@@ -5,13 +5,12 @@ from typing import Literal, TypeVar
 
 import msgspec
 
-from torchplan.units import format_shape
+from torchplan.common.shapes import Layout, Shape
+from torchplan.common.units import format_shape
 
 # "backward" is forward and backward together, for operations whose backward pass depends on what
 # their forward pass saved.
 Direction = Literal["forward", "grad_input", "grad_weight", "backward"]
-Layout = Literal["contiguous", "channels_last"]
-Shape = tuple[int, ...]
 
 DIRECTIONS: tuple[Direction, ...] = ("forward", "grad_input", "grad_weight", "backward")
 

@@ -4,7 +4,7 @@ from typing import Annotated, TypeVar
 
 import msgspec
 
-from torchplan.units import format_size
+from torchplan.common.units import format_size
 
 DEFAULT_TOLERANCE = {
     "float64": 1e-10,

@@ -6,10 +6,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from torchplan.common.shapes import Layout
 from torchplan.native.conv import NativeConv
 from torchplan.native.gradient import NativeGradient
 from torchplan.native.pool import NativePool
-from torchplan.problem import Direction, Layout, Problem
+from torchplan.nouns.problem import Direction, Problem
 
 STOCK = "torch"
 FUSED = "fused"  # fusion, in pins and rules. In a report, a call that another took in.

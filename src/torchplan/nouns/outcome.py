@@ -4,9 +4,9 @@ from typing import Any
 
 import msgspec
 
-from torchplan.choice import ErrorBound
-from torchplan.text import counted, layer_label, printable
-from torchplan.units import format_seconds, format_size
+from torchplan.common.text import counted, layer_label, printable
+from torchplan.common.units import format_seconds, format_size
+from torchplan.nouns.choice import ErrorBound
 
 
 class Loser(msgspec.Struct, frozen=True):

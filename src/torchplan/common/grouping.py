@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple, TypeVar
 
-from torchplan.text import layer_label
+from torchplan.common.text import layer_label
 
 _T = TypeVar("_T")
 _NUMBER = re.compile(r"([0-9]+)")

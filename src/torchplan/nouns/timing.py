@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from torchplan.candidate import STOCK
+from torchplan.nouns.candidate import STOCK
 
 Status = Literal["ok", "unsupported", "barred", "failed", "wrong"]
 UNASKED = "lowers precision, which is for max_error to choose"

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from torchplan.common.trees import map_leaves
 from torchplan.errors import UsageError
-from torchplan.trees import map_leaves
 
 
 class Call(NamedTuple):

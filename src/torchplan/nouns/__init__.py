@@ -1,0 +1,1 @@
+"""What every layer speaks of: problems, candidates, rules, choices, timings and examples."""
