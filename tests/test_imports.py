@@ -1,56 +1,58 @@
 """Imports point one way, and importing the package costs next to nothing."""
 
 import ast
+import graphlib
+import importlib
+from collections import defaultdict
 from pathlib import Path
 
 from support import python
 
 import torchplan
+from torchplan import moved
 
-# A part may import from itself and from the lines below its own.
-ORDER = """
-    cli __main__ cmake
-    selftest comparing
-    verbs
-    explaining
-    tuning
-    attaching
-    compiling
-    capture
-    runtime
-    plan graph
-    planning placement report
-    store
-    candidates
-    operation
-    outcome
-    choice timing
-    candidate machine
-    native
-    accuracy rules example
-    problem grouping
-    units text trees
-    errors importing
+# A part may import from its own layer and from those below it, but never in a circle.
+LAYERS = """
+    __main__ cli cmake comparing selftest verbs plan
+    explaining tuning
+    attaching compiling capture
+    runtime graph
+    planning placement report store
+    candidates nouns
+    native common errors moved
 """
-LEVELS = {name: -at for at, line in enumerate(ORDER.splitlines()) for name in line.split()}
+DEPTH = {part: at for at, line in enumerate(LAYERS.splitlines()) for part in line.split()}
+ROOT = Path(torchplan.__file__).parent
+FILES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
+    for path in ROOT.rglob("*.py")
+    if path != ROOT / "__init__.py"
+}
 
 
-def imported_parts(path):
+def imports_of(path):
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("torchplan"):
-            inner = node.module.split(".")[1:]
-            yield from inner[:1] or [alias.name for alias in node.names]
+            inner = node.module.partition(".")[2]
+            named = (f"{inner}.{alias.name}".lstrip(".") for alias in node.names)
+            yield from (it if it in FILES else inner for it in named)
 
 
 def test_imports_point_one_way():
-    root, wrong = Path(torchplan.__file__).parent, []
-    for path in root.rglob("*.py"):
-        own = path.relative_to(root).parts[0].removesuffix(".py")
-        if own != "__init__":
-            others = set(imported_parts(path)) - {own}
-            ranked = (it for it in others if LEVELS[it] >= LEVELS[own] and own != "__main__")
-            wrong += [f"{path.relative_to(root)} imports {other}" for other in ranked]
-    assert wrong == []
+    files, parts = {name: {*imports_of(path)} for name, path in FILES.items()}, defaultdict(set)
+    for name, imported in files.items():
+        own = name.partition(".")[0]
+        parts[own] |= {it.partition(".")[0] for it in imported} - {own}
+    assert [(own, it) for own in parts for it in parts[own] if DEPTH[it] < DEPTH[own]] == []
+    for graph in (files, parts):
+        graphlib.TopologicalSorter(graph).prepare()  # which raises for a circle
+
+
+def test_the_paths_of_the_first_release_still_import():
+    for old in moved._MOVED:
+        assert not (ROOT / f"{old.replace('.', '/')}.py").exists()
+        importlib.import_module(f"torchplan.{old}")
+    assert importlib.import_module("torchplan.candidate").Candidate is torchplan.Candidate
 
 
 def test_the_package_and_the_command_start_without_torch():

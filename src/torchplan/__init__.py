@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from torchplan import moved  # noqa: F401  (so that old pickles load)
 from torchplan.compiling import autoload  # noqa: F401  (so that packages load)
 from torchplan.errors import (
     Error,

@@ -48,8 +48,8 @@ def tunings(rank):
     torch.manual_seed(rank)
     seen = {"alike": outcome(tune_regardless, model, image())}
 
-    verdicts = model_check.Comparison(stock=1.0, planned=2.0 if rank == 3 else 0.5)
-    with mock.patch.object(model_check, "time_against_stock", return_value=verdicts):
+    measured = model_check.Comparison(stock=1.0, planned=2.0 if rank == 3 else 0.5)
+    with mock.patch.object(model_check, "time_against_stock", return_value=measured):
         seen["dissent"] = outcome(torchplan.tune, small().eval(), image(side=32))
     seen["shapes"] = outcome(torchplan.tune, small().eval(), image(side=8 + rank // 2))
     seen["limits"] = outcome(torchplan.tune, small().eval(), image(), max_memory="1GiB", budget=60)

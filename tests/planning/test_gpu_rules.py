@@ -208,7 +208,7 @@ def test_a_check_that_is_remembered_does_not_look_at_the_operands(monkeypatch):
     assert_close(model(query, key, key), F.scaled_dot_product_attention(query, key, key))
 
 
-def test_a_survey_keeps_the_backward_pass_on_its_own_thread():
+def test_the_first_pass_keeps_the_backward_pass_on_its_own_thread():
     with FirstPass(holding=True).lookout():
         assert not torch.autograd.is_multithreading_enabled()
     assert torch.autograd.is_multithreading_enabled()

@@ -122,7 +122,7 @@ def test_a_pin_warns_once_and_every_step_back_is_counted():
     assert "torch.func" in str(warning.message)
     report = torchplan.explain(model, x)
     assert {"layer": "0", "reason": "torch.func", "count": 3} in report.to_dict()["fallbacks"]
-    assert "Stepped back to stock PyTorch for torch.func: 12 calls" in str(report)
+    assert "Fell back to stock PyTorch for torch.func: 12 calls" in str(report)
 
 
 def test_explain_names_what_ran_and_not_what_was_pinned():

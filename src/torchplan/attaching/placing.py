@@ -1,6 +1,7 @@
 """Makes a model follow a placement, and makes the placement follow `model.to(...)`."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +11,7 @@ from torchplan.attaching.attach import attach, dispatcher_of, rule_of
 from torchplan.nouns.choice import Placement
 from torchplan.placement import assign_rules, moving
 from torchplan.placement.assignment import Outline, placement_from
+from torchplan.placement.device_rule import DeviceRule
 
 
 def placement_of(model: nn.Module) -> Placement | None:
@@ -65,3 +67,8 @@ def follow(model: nn.Module, convert: Callable[[Tensor], Tensor]) -> None:
         moving.move_attributes(_targets(model, now))
         with installation.editing(model) as layers:
             _assign_rules(model, layers, now)
+
+
+def rule_from_old_pickle(**fields: Any) -> DeviceRule:
+    """Release 0.1 had no `follow`."""
+    return DeviceRule(**fields, follow=follow)

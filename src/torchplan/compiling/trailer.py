@@ -44,7 +44,7 @@ def add(path: Path, needs: Iterable[str]) -> None:
 
 
 def check(package: Any, required: bool = False) -> None:
-    """Takes a path or an open file. Unless a trailer is `required`, one without is left to torch."""
+    """Takes a path or an open file. One with no trailer is left to torch, unless `required`."""
     if isinstance(package, str | os.PathLike) and Path(package).is_file():
         with Path(package).open("rb") as file:
             fault, name = _fault_in(file, required), f" {os.fspath(package)!r}"

@@ -181,7 +181,7 @@ def footnotes(findings: Findings) -> Iterator[str]:
         cases = [each for each in findings.fallbacks if each.reason == reason]
         names = some([each.layer for each in cases])
         calls = counted(sum(each.count for each in cases), "call")
-        yield f"Stepped back to stock PyTorch for {reason}: {calls}, in {names}."
+        yield f"Fell back to stock PyTorch for {reason}: {calls}, in {names}."
     if findings.determinism_asked:
         cost = sum(row.calls * (row.determinism_cost or 0) for row in findings.rows)
         yield f"Determinism costs {format_seconds(cost)} of each pass."

@@ -44,7 +44,7 @@ class Flags(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def flags_from_old_pickle(*fields: bool) -> Flags:
-    """Makes the flags of a pickle from release 0.1, which names this."""
+    """Release 0.1 had other fields."""
     names = (
         "dispatches opens_region fusing _ _ _ pinned_inside scope_above detached tracks _ passive"
     )

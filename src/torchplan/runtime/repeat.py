@@ -21,7 +21,7 @@ _OTHERS = ("_conv_forward", "_output_padding", "_parameters", "bias", "training"
 
 
 class Repeat:
-    """Make it before reading what it guards. `cached_calls` are by the input's strides and traits."""
+    """Make it before reading what it guards. `cached_calls` are by the input's traits."""
 
     def __init__(self, module: nn.Module) -> None:
         self.guard = guard = extension.core.Guard()
