@@ -355,7 +355,7 @@ def test_a_pin_or_a_rule_that_cannot_be_carried_is_an_error(registered, tmp_path
     ("model", "example", "name", "complaint"),
     [
         (conv(), lambda m: m(m(image())), "a.pt2", "makes 2"),
-        (conv(), 7, "a.pt2", "got int"),
+        (conv(), 7, "a.pt2", "Got int"),
         (conv(), image(3), "a.pt2", "rejects the example"),
         (conv(), image(), "none/a.pt2", "folder does not exist"),
         (conv(), image(), "", "is a folder"),

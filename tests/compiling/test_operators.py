@@ -87,7 +87,7 @@ CASES = {
     ),
     "chain": lambda: (schemas.chain, chain_arguments("winograd")),
     "admit": lambda: (schemas.admit, (image(), json.dumps(FIXED))),
-    "admit.all": lambda: (schemas.admit_all, ([image()], axes.terms_of([image()]).text())),
+    "admit.all": lambda: (schemas.admit_all, ([image()], axes.inputs_of([image()]).text())),
     "program": lambda: (schemas.program, bundled_calls(small_cnn(), image())[0]),
 }
 

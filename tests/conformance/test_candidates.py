@@ -109,6 +109,10 @@ def test_candidate_keeps_its_promise(monkeypatch, op, name, direction, device, i
         outputs, gradients = results(model, tensors, backward)
     except torchplan.RuleError as error:
         assume(FAULT.search(str(error)) or "only stock" in str(error))  # else it was a refusal
+        # A lone sum may cancel, and the check is then right to refuse.
+        assume(
+            "is off by" not in str(error) or next(tensors_in(call.function(*tensors))).numel() > 1
+        )
         raise
 
     if name != "torch":

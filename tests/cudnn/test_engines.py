@@ -14,7 +14,7 @@ from cudnn_support import (
 )
 
 from torchplan.candidates import candidates_for, is_known
-from torchplan.candidates.conv import cudnn_terms as constraints
+from torchplan.candidates.conv import cudnn_limits
 from torchplan.native.cudnn import engines, gpu, profiles
 from torchplan.native.cudnn.constants import Heuristic, Note
 from torchplan.native.cudnn.engines import Config
@@ -31,8 +31,8 @@ def allowed(problem, **rules):
 
 def test_the_form_of_a_name():
     config = Config(38, ((2, 4), (13, 0), (17, -1)))
-    assert constraints.name_of(config, "contiguous") == "cudnn.e38.k2=4.k13=0.k17=-1"
-    assert constraints.parse_name("cudnn.e38.k2=4.k13=0.k17=-1.cl") == (config, "channels_last")
+    assert cudnn_limits.name_of(config, "contiguous") == "cudnn.e38.k2=4.k13=0.k17=-1"
+    assert cudnn_limits.parse_name("cudnn.e38.k2=4.k13=0.k17=-1.cl") == (config, "channels_last")
     assert is_known("cudnn.e0") and is_known("cudnn.e38.k2=4.cl", "conv_transpose3d")
     assert not is_known("cudnn.e0", "linear")
 
@@ -72,7 +72,7 @@ def test_a_reported_case_can_run_deterministically_with_no_workspace(case):
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_an_execution_plan_takes_the_workspace_that_was_declared(direction, h100):
     problem = conv_problem(direction)
-    convolution = constraints.convolution_of(problem, "contiguous")
+    convolution = cudnn_limits.convolution_of(problem, "contiguous")
     ours = [each for each in able(problem) if each.layout == "contiguous"]
     plans = [engines.execution_plan(gpu.target_for(h100), convolution, it.config) for it in ours]
     assert [plan.workspace for plan in plans] == [each.workspace(problem) for each in ours]
@@ -89,7 +89,7 @@ def test_the_other_layout_is_charged_for_its_copies():
 @pytest.mark.parametrize("direction", DIRECTIONS)
 def test_the_list_starts_with_the_heuristics_and_goes_past_them(direction, h100):
     problem = conv_problem(direction)
-    convolution = constraints.convolution_of(problem, "contiguous")
+    convolution = cudnn_limits.convolution_of(problem, "contiguous")
     suggested = {mode: engines.suggestions(h100, convolution, mode) for mode in Heuristic}
     listed = [each.config for each in able(problem) if each.layout == "contiguous"]
     assert listed[0] == suggested[Heuristic.A][0] and any(each.knobs for each in listed[:3])
@@ -126,9 +126,9 @@ def test_tensor_cores_follow_the_tf32_setting_in_float32_alone(direction, tf32):
 
 def test_an_engine_that_rounds_its_operands_never_runs(h100):
     problem = conv_problem()
-    convolution = constraints.convolution_of(problem, "contiguous")
+    convolution = cudnn_limits.convolution_of(problem, "contiguous")
     rounding = [
-        constraints.name_of(config, "contiguous")
+        cudnn_limits.name_of(config, "contiguous")
         for config in engines.configs(h100, convolution)
         if Note.DOWN_CONVERT_INPUTS in engines.facts(h100, convolution, config).notes
     ]
@@ -166,20 +166,20 @@ def test_an_engine_that_cudnn_refuses_says_so(name):
 
 
 def test_cudnn_checks_our_shapes(h100):
-    convolution = constraints.convolution_of(conv_problem(), "contiguous")
+    convolution = cudnn_limits.convolution_of(conv_problem(), "contiguous")
     assert not engines.facts(h100, convolution, Config(0)).refusal
     assert engines.facts(h100, convolution._replace(y=(32, 64, 55, 56)), Config(0)).refusal
 
 
 def test_stocks_workspace_is_that_of_its_engine_or_with_benchmark_the_largest(monkeypatch):
     problem = conv_problem()
-    assert constraints.stock_workspace(problem) == able(problem)[0].workspace(problem) > 0
+    assert cudnn_limits.stock_workspace(problem) == able(problem)[0].workspace(problem) > 0
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
     needs = [
         facts.workspace
-        for facts in constraints.stock_engines(problem, gpu.current_model()).values()
+        for facts in cudnn_limits.stock_engines(problem, gpu.current_model()).values()
     ]
-    assert constraints.stock_workspace(problem) == max(needs) > min(needs)
+    assert cudnn_limits.stock_workspace(problem) == max(needs) > min(needs)
 
 
 def test_with_cudnn_off_or_on_the_cpu_one_member_says_why(monkeypatch):

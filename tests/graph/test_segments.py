@@ -30,12 +30,14 @@ def test_a_large_image_between_two_layers_is_made_in_bands(first, second):
 
 
 def test_an_unknown_call_cuts_a_graph_in_two():
-    model, stock = captured(nn.Sequential(conv(), norm(), nn.Tanh(), conv(), nn.Dropout(), conv()))
+    model, stock = captured(
+        nn.Sequential(conv(), norm(), nn.LogSigmoid(), conv(), nn.Dropout(), conv())
+    )
     assert_like_stock(model, stock, x := image())
     (graph,) = graphs(model, x).values()
     assert (graph["uncaptured"], graph["native_calls"]) == ("", 2)
-    assert [(it["layer"], it["op"]) for it in graph["torch_calls"]] == [("2", "tanh")]
-    assert "the executor has no such call: tanh, in 2" in " ".join(
+    assert [(it["layer"], it["op"]) for it in graph["torch_calls"]] == [("2", "log_sigmoid")]
+    assert "the executor has no such call: log_sigmoid, in 2" in " ".join(
         str(torchplan.explain(model, x)).split()
     )
 

@@ -171,7 +171,7 @@ class TestFatalKernels:
 def test_equal_layers_are_timed_once(rival):
     rival("mine.fast", 0.5)
     slow = rival("mine.slow", 5)
-    model = nn.Sequential(conv(), nn.Softmax(1), conv(), nn.Softmax(1), conv()).eval()
+    model = nn.Sequential(conv(), nn.Softmin(1), conv(), nn.Softmin(1), conv()).eval()
     torchplan.tune(model, image())
     assert slow.calls == 2 and set(ran(model, image()).values()) == {"mine.fast"}
 

@@ -41,7 +41,8 @@ def test_a_larger_batch(monkeypatch):
     model = nn.Linear(8, 8).eval()
     monkeypatch.setattr(estimates, "_seconds", lambda *_: 1e-3)
     assert (
-        "Give 8 inputs" in lines(model, torch.randn(2, 8))["model(torch.cat(inputs[:4]))"]["what"]
+        "Give 8 inputs"
+        in lines(model, torch.randn(2, 8))["model(torch.cat(inputs))  # 4 like this one"]["what"]
     )
     assert not lines(model, torch.randn(8, 8))
 

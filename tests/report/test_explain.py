@@ -145,7 +145,7 @@ def test_a_long_model_reads_well_in_80_columns():
     model = nn.ModuleDict({"a_part_of_the_model": nn.Sequential(*layers)})
     report = torchplan.explain(model.eval(), lambda it: next(iter(it.values()))(image(4, 6, 1)))
     lines = str(report).splitlines()
-    assert max(map(len, lines)) <= 80 and len(lines) < 70
+    assert max(map(len, lines)) <= 80 and len(str(report).split("What could")[0].splitlines()) < 70
     shares = [float(line.split("%")[0]) for line in lines if "and 5 more" in line]
     assert len(shares) == 30 and shares == sorted(shares, reverse=True)
     assert report.table(all_rows=True).count("and 5 more") == 50

@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor
 
 Items = list[tuple[Any, Any]]  # a container's contents, each with its position, key or field
+Ids = tuple[int, ...]
 
 SCALARS = (int, float, bool, str, type(None))
 _SEQUENCES = (list, collections.deque)
@@ -58,17 +59,27 @@ def like(container: Any, items: Items) -> Any:
     return twin
 
 
-def tensors_in(value: Any, within: tuple[int, ...] = ()) -> Iterator[Tensor]:
-    """`within` has the ids of the containers around the value, which may contain itself."""
+def _inside(value: Any, around: Ids) -> Ids | None:
+    """The namespaces around its items. None for one that has led back to itself."""
+    if not isinstance(value, SimpleNamespace):
+        return around
+    return None if id(value) in around else (*around, id(value))
+
+
+def tensors_in(value: Any, around: Ids = ()) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
-    elif type(value) not in SCALARS and id(value) not in within:
-        for item in value if type(value) is tuple else (it for _, it in items_of(value)):
-            yield from tensors_in(item, (*within, id(value)))
+    elif type(value) in (tuple, list):
+        for item in value:
+            yield from tensors_in(item, around)
+    elif type(value) not in SCALARS and (inside := _inside(value, around)) is not None:
+        for _, item in items_of(value):
+            yield from tensors_in(item, inside)
 
 
-def map_leaves(function: Callable[[Any], Any], value: Any, within: tuple[int, ...] = ()) -> Any:
+def map_leaves(function: Callable[[Any], Any], value: Any, around: Ids = ()) -> Any:
     """New containers of the same types, with `function` applied to all that is not a container."""
-    if id(value) in within or not ((items := items_of(value)) or isinstance(value, MUTABLE)):
+    items, inside = items_of(value), _inside(value, around)
+    if inside is None or not (items or isinstance(value, (tuple, *MUTABLE))):
         return function(value)
-    return like(value, [(key, map_leaves(function, it, (*within, id(value)))) for key, it in items])
+    return like(value, [(key, map_leaves(function, item, inside)) for key, item in items])

@@ -79,7 +79,7 @@ def _batch(findings: Findings, estimates: Estimates) -> Iterator[Advice]:
     if saved := estimates.saved(BATCHED):
         saved += (findings.outside_kernels or 0.0) * (1 - 1 / TIMES_THE_BATCH)
         what = f"Give {TIMES_THE_BATCH * estimates.batch} inputs to a call. The gain is for each."
-        line = f"model(torch.cat(inputs[:{TIMES_THE_BATCH}]))"
+        line = f"model(torch.cat(inputs))  # {TIMES_THE_BATCH} like this one"
         yield Advice(_gain(findings, saved), "estimated", what, line)
 
 

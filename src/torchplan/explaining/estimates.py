@@ -82,7 +82,7 @@ class Estimates:
             narrow = constraints.narrow_rivals(problem)
             rivals += ((it.lowers_to, it) for it in narrow if it.lowers_to in PRECISIONS[0.1])
         batches = self._infers and isinstance(OPERATIONS[problem.op], Bilinear)
-        batches = batches and len(problem.input) > 1
+        batches = batches and problem.direction == "forward" and len(problem.input) > 1
         self.batch = self.batch or (problem.input[0] if batches else 0)
         batches = batches and self.batch < _LARGE_BATCH
 

@@ -27,6 +27,7 @@ from torchplan.tuning.trial_runs import TrialRuns
 # Each attempt looks at a first part of the model, and replaces a share of the least accurate
 # choices there. The first layers go first, since all that follows magnifies their errors.
 _DEMOTIONS = ((1, 0), (1, 0.25), (0.1, 1), (0.1, 1), (0.3, 1), (1, 1), (1, 1), (1, 1))
+_NEGLIGIBLE = 30  # times less than the worst error, even in a first layer
 _LEAST_GAIN = 1.03
 _UNLIKE = 4  # times the allowance, which rounding in another order does not explain in float32
 _PAIRS = (3, 25)  # the fewest and the most
@@ -113,10 +114,13 @@ def _demote(
     """Asks some choices to be three times as accurate as the worst is now."""
     raced = (site for site in discovery.usages if site in racer.raced)
     suspects = [site for site in raced if site[1].direction in (*directions, "backward")]
-    chosen = {site: chosen_trial(site) for site in suspects[: round(depth * len(suspects))]}
+    chosen = {site: chosen_trial(site) for site in suspects}
     errors = {site: it.error or 0.0 for site, it in chosen.items() if it and not it.is_stock}
-    ceiling = max(errors.values(), default=0.0) / 3
-    if rough := [site for site, error in errors.items() if error > ceiling]:
+    first = {it: errors[it] for it in suspects[: round(depth * len(suspects))] if it in errors}
+    ceiling = max(
+        max(first.values(), default=0.0) / 3, max(errors.values(), default=0.0) / _NEGLIGIBLE
+    )
+    if rough := [site for site, error in first.items() if error > ceiling]:
         racer.race_again(rough[: max(round(share * len(rough)), 1)], ceiling)
     return bool(rough)
 
