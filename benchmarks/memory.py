@@ -21,6 +21,7 @@ from torch import nn
 
 import torchplan
 from torchplan.native import memory
+from torchplan.nouns.machine import Machine
 
 MIB = 1 << 20
 LAYERS = {
@@ -117,6 +118,7 @@ def main(tables: tuple[str, ...], child: str | None) -> None:
         name, *arguments = json.loads(child)
         print(json.dumps(globals()[name](*arguments)))
         return
+    print(f"{Machine.here()}\n")
     if "candidates" in tables or not tables:
         harness.print_header(["layer", "candidate", "declared MiB", "measured"])
         for layer, names in CANDIDATES.items():

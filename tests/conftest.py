@@ -117,7 +117,13 @@ def registered():
         torchplan.unregister(name)
 
 
-@pytest.fixture(params=list(extension.kernel_sets))
+# A third instruction set is left to the sweep, which keeps the usual run short.
+@pytest.fixture(
+    params=[
+        pytest.param(name, marks=[pytest.mark.sweep] * (at > 1))
+        for at, name in enumerate(extension.kernel_sets)
+    ]
+)
 def isa(request, monkeypatch):
     monkeypatch.setattr(extension, "kernels", extension.kernel_sets[request.param])
     return extension.kernels

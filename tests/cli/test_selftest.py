@@ -70,6 +70,7 @@ def test_it_tells_wrong_crashing_and_refusing_kernels_from_right_ones(tmp_path):
 
 
 @pytest.mark.native
+@pytest.mark.sweep
 def test_every_family_and_check_passes_or_is_skipped_here(tmp_path):
     done, verdicts, text = selftest(tmp_path)
     assert done.returncode == 0 and json.loads(text)["verdict"] == "passed", done.stdout

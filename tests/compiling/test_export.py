@@ -378,6 +378,7 @@ def test_a_missing_compiler_is_named(tmp_path):
     packaging.check_tools()
 
 
+@pytest.mark.sweep
 def test_the_command(tmp_path):
     factory = tmp_path / "net.py"
     factory.write_text("import torch\ndef make(): return torch.nn.Conv2d(8, 8, 3)")

@@ -47,9 +47,9 @@ def entries(narrow=False):
             for direction in candidate.directions:
                 for device, isa in ((device, isa) for device in devices for isa in isas):
                     parts = (operation.name, candidate.name, direction, device, isa)
-                    marks = [pytest.mark.gpu] * (device == "cuda") + [pytest.mark.native] * bool(
-                        isa
-                    )
+                    marks = [pytest.mark.gpu] * (device == "cuda")
+                    marks += [pytest.mark.native] * bool(isa)
+                    marks += [pytest.mark.sweep] * (isa == "sse2" and len(isas) > 1)
                     yield pytest.param(*parts, id="-".join(filter(None, parts)), marks=marks)
 
 
@@ -163,9 +163,9 @@ def test_narrow_candidate_keeps_its_promise(monkeypatch, op, name, direction, de
 
     assert any(key[2] == name for key in dispatcher_of(model).layer._checks)
     wide = [each.cpu().double() for each in tensors]
-    constraints = call.function(*(each.square() for each in wide)).max().sqrt()
+    terms = call.function(*(each.square() for each in wide)).max().sqrt()
     error = (actual.cpu() - call.function(*wide)).abs().max()
-    assert error <= 8 * ROUNDING[name.partition(".")[0]] * constraints
+    assert error <= 8 * ROUNDING[name.partition(".")[0]] * terms
     (stock,), _ = results(call.function, tensors, False)
     assert (actual.dtype, meaningful_strides(actual)) == (stock.dtype, meaningful_strides(stock))
     assert all(map(torch.equal, tensors, before))

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+import chart
+import manual
 import pytest
 
 import torchplan
@@ -22,9 +24,8 @@ def blocks(page, language):
     "page",
     [
         "README.md",
-        "docs/guide.md",
+        "docs/behaviour.md",
         "docs/precision.md",
-        "docs/training.md",
         "docs/adding-a-candidate.md",
     ],
 )
@@ -35,28 +36,36 @@ def test_the_examples_run_in_order(page, tmp_path, monkeypatch):
         exec(block, names)
 
 
-@pytest.mark.sweep
-@pytest.mark.pretrained
-@pytest.mark.parametrize(
-    "number, package",
-    [
-        (1, "sentence_transformers"),
-        (2, "transformers"),
-        (3, "transformers"),
-        (4, "ultralytics"),
-    ],
-)
-def test_a_recipe_runs_on_our_kernels(number, package, tmp_path, monkeypatch, native_calls):
-    for variable, value in [("OFFLINE", 1), ("AUTOINSTALL", 0), ("CONFIG_DIR", tmp_path)]:
-        monkeypatch.setenv(f"YOLO_{variable}", str(value))
-    pytest.importorskip(package)
+def tasks():
+    for section in manual.sections((ROOT / "docs/guide.md").read_text())[1:]:
+        title = section.partition("\n")[0].removeprefix("## ")
+        loads = re.search("from_pretrained|SentenceTransformer", section)
+        yield pytest.param(section, id=title, marks=[pytest.mark.pretrained] * bool(loads))
+        if "cuda" in section:
+            yield pytest.param(section, id=f"{title}, on a card", marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize("section", list(tasks()))
+def test_each_task_of_the_guide_runs_by_itself(section, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    imports, recipe = (blocks("docs/recipes.md", "python")[at] for at in (0, number))
-    tuning, _, use = recipe.rstrip().rpartition("\n")
-    exec(imports + tuning, names := {})
-    native_calls.clear()
-    exec(use, names)
-    assert native_calls
+    with manual.by_itself() as names:
+        for language, code, shown in manual.EXAMPLE.findall(section):
+            printed = manual.output_of(language, code, names)
+            assert bool(printed) == bool(shown) or "cuda" in code
+            assert ("difference" in printed) == ("difference" in shown)
+
+
+def test_the_guides_cpp_is_from_the_example_that_is_built():
+    program = (ROOT / "cpp/examples/classify.cpp").read_text()
+    assert all(line in program for line in blocks("docs/guide.md", "cpp")[0].splitlines())
+
+
+def test_the_chart_has_the_figures_of_the_tables():
+    drawn = (ROOT / "docs/speed.svg").read_text()
+    for command, _, column in chart.PANELS:
+        machine, ratios = chart.gains(command, column)
+        labels = [machine, *ratios, *(f"{it:.2f}x" for it in ratios.values())]
+        assert ratios and [it for it in labels if f">{it}<" not in drawn] == []
 
 
 def test_the_sample_plan_loads(tmp_path):

@@ -73,7 +73,13 @@ MODELS = [
     pytest.param(
         lambda: timm.create_model("tf_mobilenetv3_small_075"), pictures, "conv2d", id="Conv2dSame"
     ),
-    pytest.param(lambda: timm.create_model("test_nfnet"), pictures, "conv2d", id="StdConv2d"),
+    pytest.param(
+        lambda: timm.create_model("test_nfnet"),
+        pictures,
+        "conv2d",
+        id="StdConv2d",
+        marks=pytest.mark.sweep,
+    ),
     pytest.param(LanguageModel, lambda: on(torch.randint(50, (12, 4))), "lstm", id="lstm"),
     pytest.param(
         from_hub("WhisperForConditionalGeneration", "openai/whisper-tiny"),
@@ -87,7 +93,7 @@ MODELS = [
         listening,
         "conv1d",
         id="wav2vec2",
-        marks=pytest.mark.pretrained,
+        marks=[pytest.mark.pretrained, pytest.mark.sweep],
     ),
 ]
 
@@ -129,7 +135,10 @@ def test_explain_tune_and_train(make, example, op):
     [
         torchvision.models.resnet18,
         lambda: torchvision.models.DenseNet(8, (2, 3), 16, num_classes=10),
-        lambda: torchvision.models.mobilenet_v2(width_mult=0.25, num_classes=10),
+        pytest.param(
+            lambda: torchvision.models.mobilenet_v2(width_mult=0.25, num_classes=10),
+            marks=pytest.mark.sweep,
+        ),
     ],
     ids=["resnet18", "densenet", "mobilenet_v2"],
 )

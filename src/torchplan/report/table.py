@@ -7,7 +7,7 @@ from torchplan.common import grouping
 from torchplan.common.grouping import Names, Traits
 from torchplan.common.text import counted, printable, some
 from torchplan.common.units import format_seconds, format_size
-from torchplan.nouns.candidate import STOCK
+from torchplan.nouns.candidate import STOCK, belongs
 from torchplan.nouns.timing import UNASKED, Trial
 from torchplan.report.rows import Advice, Findings, Row
 
@@ -117,6 +117,16 @@ def _summary(group: Group, names: Names, width: int) -> Iterator[str]:
         yield from _wrapped(kernel, f"{_INDENT}> ", _INDENT + "    ")
 
 
+def _shared_name(trial: Trial, row: Row) -> str:
+    """That of its widest family whose members all fare alike."""
+    words = trial.name.split(".")
+    for family in (".".join(words[:count]) for count in range(1, len(words))):
+        kin = [it for it in row.candidates if belongs(it.name, family)]
+        if kin[1:] and len({*map(summary_of, kin)}) == 1 and not belongs(row.ran, family):
+            return f"{family}.*"
+    return trial.name
+
+
 def _story(group: Group) -> Iterator[str]:
     """Every candidate, with the variants that fare alike on one line."""
     row, lines = costliest(group), []
@@ -127,10 +137,7 @@ def _story(group: Group) -> Iterator[str]:
     ):
         if trial.reasons == [UNASKED]:
             continue
-        family = trial.name.partition(".")[0]
-        kin = [t for t in row.candidates if t.name.partition(".")[0] == family]
-        alike = len(kin) > 1 and trial.name != row.ran and len({*map(summary_of, kin)}) == 1
-        lines.append((f"{family}.*" if alike else trial.name, summary_of(trial)))
+        lines.append((_shared_name(trial, row), summary_of(trial)))
     for name, text in dict.fromkeys(lines):
         label = f"   {'*' if name == row.ran else ' '} {printable(name):<22} "
         if len(label) > len(_UNDER_NAME):  # whole, to be copied into a pin
