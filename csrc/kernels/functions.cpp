@@ -71,6 +71,15 @@ void elu(Run run) {
   for_each_element(run, [alpha = run.first](Vec x) { return x > 0 ? x : alpha * expm1(x); });
 }
 
+void selu(Run run) {
+  constexpr float kScale = 1.05070099f, kAlpha = 1.67326324f;
+  for_each_element(run, [](Vec x) { return x > 0 ? kScale * x : kScale * kAlpha * expm1(x); });
+}
+
+void softsign(Run run) {
+  for_each_element(run, [](Vec x) { return x / (1 + magnitude(x)); });
+}
+
 void softmax(Run run) {
   const Vec most = largest_of(run);
   for_each_element(run, [&](Vec x) { return exp(x - most); });
@@ -98,6 +107,8 @@ const Function kFunctions[] = {
     {"tanh", tanh},
     {"mish", mish},
     {"elu", elu},
+    {"selu", selu},
+    {"softsign", softsign},
     {"softmax", softmax},
     {"log_softmax", log_softmax},
     {"normalize", normalize},

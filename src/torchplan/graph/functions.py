@@ -23,6 +23,8 @@ FUNCTIONS: dict[str, Callable[..., Arguments | None]] = {
     "tanh": lambda: Arguments(),
     "mish": lambda inplace=False: Arguments(),
     "elu": lambda alpha=1.0, inplace=False: Arguments(first=alpha),
+    "selu": lambda inplace=False: Arguments(),
+    "softsign": lambda: Arguments(),
     "softmax": _along,
     "log_softmax": _along,
     "normalize": lambda p=2.0, dim=1, eps=1e-12: Arguments(dim, eps) if p == 2 else None,
