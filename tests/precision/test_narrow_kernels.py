@@ -120,7 +120,7 @@ def test_the_libraries_kernels_follow_the_input_too(name, size):
 def test_the_libraries_kernels_convolve(name):
     x, weight, bias = torch.randn(2, 6, 9, 8) * 1e6, torch.randn(4, 3, 3, 2), torch.randn(4) * 1e6
     operation, problems = OPERATIONS["conv2d"], []
-    operation.fronts[F.conv2d](
+    operation.handlers[F.conv2d](
         lambda _, *call: problems.append(operation.problem(*call)), x, weight, bias, 2, 1, 1, 2
     )
     (candidate,) = candidates_for(problems[0], name)

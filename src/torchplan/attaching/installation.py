@@ -12,7 +12,7 @@ from torch import nn
 from torchplan.attaching.attach import attach, detach, dispatcher_of, rule_of, set_wrappers
 from torchplan.attaching.transformers import WITH_FAST_PATHS
 from torchplan.attaching.wrapper import wrapper_behind
-from torchplan.candidates import FRONTS, OPERATIONS, operation_of
+from torchplan.candidates import HANDLERS, OPERATIONS, operation_of
 from torchplan.errors import UsageError
 from torchplan.native import extension, private
 from torchplan.nouns.choice import LayerPlan, Settings
@@ -23,7 +23,7 @@ from torchplan.runtime.layer import Layer
 Layers = dict[str, Layer]
 
 _HELPERS = 2
-_CALL_NAMES = frozenset(call.__name__ for call in FRONTS) | {"multi_head_attention_forward"}
+_CALL_NAMES = frozenset(call.__name__ for call in HANDLERS) | {"multi_head_attention_forward"}
 
 
 def _check_is_module(model: object) -> None:

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from torchplan.candidates import FRONTS, OPERATION_OF, through_front
+from torchplan.candidates import HANDLERS, OPERATION_OF, through_handler
 from torchplan.candidates.calls import same_floats
 from torchplan.candidates.linear.spellings import SPELLINGS, product_in
 from torchplan.compiling import capturing, tracing
@@ -46,7 +46,7 @@ class Scope(TorchFunctionMode):
             if isinstance(func, private_compiler.HigherOrderOperator):
                 args = [_scoping(self._dispatcher, argument) for argument in args]
             return tracing.call(self._dispatcher, func, args, kwargs)
-        if func in FRONTS:
+        if func in HANDLERS:
             return self._planned_call(func, types, args, kwargs)
         if func is F.multi_head_attention_forward and (
             _OURS.issuperset(types) or capturing.current.dispatch
@@ -73,7 +73,7 @@ class Scope(TorchFunctionMode):
         if reason and capturing.current.dispatch:
             reason, dispatch = "", functools.partial(capturing.current.dispatch, dispatcher)
         if not reason:
-            result = through_front(func, dispatch, args, kwargs)
+            result = through_handler(func, dispatch, args, kwargs)
             if result is not NotImplemented:
                 return result
             reason = "unusual arguments"

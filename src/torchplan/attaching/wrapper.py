@@ -145,8 +145,12 @@ class MethodWrapper:
         flags = dispatcher.flags
         if module is None:
             module = self._alive()
-        pristine = none_patched()
-        if not pristine and (flags.dispatches or flags.opens_region) and (name := undispatchable()):
+        unpatched = none_patched()
+        if (
+            not unpatched
+            and (flags.dispatches or flags.opens_region)
+            and (name := undispatchable())
+        ):
             dispatcher.layer.fall_back_for(f"a patch to torch.nn.functional.{name}")
             return (wrap(self.original()) if wrap else self.original())(*args, **kwargs)
         if flags.captures and self.name == "forward" and not (wrap or is_grad_enabled()):
@@ -159,10 +163,10 @@ class MethodWrapper:
             return dispatcher.graphs.in_training().call(
                 dispatcher, module, args, kwargs, self._by_layer
             )
-        return self._by_layer(module, args, kwargs, wrap, pristine)
+        return self._by_layer(module, args, kwargs, wrap, unpatched)
 
     def _by_layer(
-        self, module: nn.Module, args: Any, kwargs: Any, wrap: Any = None, pristine: bool = False
+        self, module: nn.Module, args: Any, kwargs: Any, wrap: Any = None, unpatched: bool = False
     ) -> Any:
         dispatcher, flags = self.dispatcher, self.dispatcher.flags
         if flags.opens_region and dispatcher.may_open_region(module):
@@ -176,7 +180,7 @@ class MethodWrapper:
         if not flags.dispatches:
             return self._call_stock(args, kwargs)
         usual = len(args) == 1 and not kwargs and type(module).forward is self._known_forward
-        kind = type(args[0]) if usual and pristine else None
+        kind = type(args[0]) if usual and unpatched else None
         if self._shortcut and kind in (Tensor, ChannelsLast) and not fallback.reason():
             result = self._shortcut(dispatcher.dispatch, module, args[0])
             if result is not NotImplemented:

@@ -27,8 +27,10 @@ OPERATIONS: dict[str, Operation[Any]] = {op.name: op for each in _FOLDERS for op
 for _each in OPERATIONS.values():  # last, so that a twin must win by a margin
     _each.candidates += avx2.twins(_each.name, _each.candidates)
     _each.candidates += [it for it in _NARROW if _each.name in it.ops]
-FRONTS = {call: front for each in OPERATIONS.values() for call, front in each.fronts.items()}
-OPERATION_OF = {call: each for each in OPERATIONS.values() for call in each.fronts}
+HANDLERS = {
+    call: handler for each in OPERATIONS.values() for call, handler in each.handlers.items()
+}
+OPERATION_OF = {call: each for each in OPERATIONS.values() for call in each.handlers}
 _BY_FORWARD = {kind.forward: each for each in OPERATIONS.values() for kind in each.module_types}
 
 NARROW = {candidate.name: candidate.lowers_to for candidate in _NARROW}
@@ -69,14 +71,14 @@ def operation_of(module_type: type[nn.Module]) -> Operation[Any] | None:
     return _BY_FORWARD.get(module_type.forward)
 
 
-def through_front(function: Any, dispatch: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def through_handler(function: Any, dispatch: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """What `dispatch` makes of a torch call, or NotImplemented if its arguments are unusual."""
     try:
-        return FRONTS[function](dispatch, *args, **kwargs)
+        return HANDLERS[function](dispatch, *args, **kwargs)
     except TypeError as error:
         if error.__traceback__ and error.__traceback__.tb_next:
             raise
-        return NotImplemented  # they do not fit the front's signature
+        return NotImplemented  # they do not fit the handler's signature
 
 
 def is_registered(candidate: Candidate[Any]) -> bool:

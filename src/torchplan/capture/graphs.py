@@ -41,8 +41,8 @@ _requires_grad = operator.attrgetter("requires_grad")
 Function = Callable[[nn.Module, Any, Any], Any]
 
 
-class _Look(NamedTuple):
-    """What a look at the modules found. It stands for as long as the guard holds."""
+class _Validated(NamedTuple):
+    """What was found of the modules. It stands for as long as the guard holds."""
 
     guard: Any
     all_flags: list[Any]  # a new plan gives each dispatcher a new one
@@ -87,31 +87,33 @@ class _Capture:
             functionalize(self.trace.graph)
         else:
             prepare(self.trace.graph, grows_caches=True)
-        self.look: _Look | None = None
+        self.validated: _Validated | None = None
         self.seconds = time.perf_counter() - started
 
     def function_for(self, module: nn.Module, arguments: dict[str, Any]) -> Function | None:
         if not self.trace.accepts(arguments):
             return None
-        look = self.look
+        validated = self.validated
         if not (
-            look
-            and look.guard.holds(module)
-            and (*map(_requires_grad, look.weights),) == look.tracked
+            validated
+            and validated.guard.holds(module)
+            and (*map(_requires_grad, validated.weights),) == validated.tracked
         ):
-            look = self.look = self._look_again(Tree(module), look)
-        return look.function
+            validated = self.validated = self._revalidate(Tree(module), validated)
+        return validated.function
 
-    def _look_again(self, tree: Tree, last: _Look | None) -> _Look:
+    def _revalidate(self, tree: Tree, last: _Validated | None) -> _Validated:
         guard, all_flags = (
             tree.guard(self.trace.reads),
             [it.flags for it in tree.dispatchers.values()],
         )
-        tree.dispatchers[""].layer.mind_weights()
+        tree.dispatchers[""].layer.warn_of_other_weights()
         every = (*tree.weights().values(),) if self._trains else ()
-        look = _Look(guard, all_flags, weights=every, tracked=(*map(_requires_grad, every),))
+        validated = _Validated(
+            guard, all_flags, weights=every, tracked=(*map(_requires_grad, every),)
+        )
         if tree.obstacle() or tree.describe(self.trace.reads) != self.trace.description:
-            return look
+            return validated
         run = last.run if last and [*map(id, all_flags)] == [*map(id, last.all_flags)] else None
         if run is None:
             graph, layers = self.trace.graph, Layers(tree.modules, tree.dispatchers)
@@ -119,7 +121,9 @@ class _Capture:
                 for_training(graph, layers.may_fuse) if self._trains else graph, layers
             )
         weights = map([*tree.weights().values()].__getitem__, self.trace.weights)
-        return look._replace(run=run, function=self.trace.wrap(functools.partial(run, *weights)))
+        return validated._replace(
+            run=run, function=self.trace.wrap(functools.partial(run, *weights))
+        )
 
 
 class Graphs:
@@ -143,7 +147,7 @@ class Graphs:
 
     def forget_programs(self) -> None:
         for capture in self.all_captures():
-            capture.look = None
+            capture.validated = None
 
     def call(
         self, dispatcher: Dispatcher, module: nn.Module, args: Any, kwargs: Any, by_layer: Function

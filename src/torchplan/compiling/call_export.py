@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from torchplan.candidates import OPERATION_OF, is_registered, stock_for, through_front
+from torchplan.candidates import OPERATION_OF, is_registered, stock_for, through_handler
 from torchplan.candidates.conv.native import NativeCandidate, geometry_of
 from torchplan.compiling import emitting
 from torchplan.compiling.call import Call, encoded_options
@@ -27,7 +27,7 @@ from torchplan.nouns.problem import Problem
 from torchplan.planning.constraints import name_layer
 from torchplan.runtime.dispatcher import Dispatcher
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Step
+from torchplan.runtime.observer import CallContext, Step
 
 _POOLS = r"torch|simd\.windows|onednn|aten\.(plain|channels_last)"
 _IN_CPP = {
@@ -113,7 +113,7 @@ class CallExporter:
         problem = site.problem(call, operands)
         if problem is None:
             return None
-        candidate = site.candidate(call, problem, Arrival(infers=True), operands)
+        candidate = site.candidate(call, problem, CallContext(infers=True), operands)
         if site.flushes(call):
             reason = "a package leaves denormal numbers as they are"
             self.results.append(ExportResult(layer.name, str(problem), "flush_denormals", reason))
@@ -170,7 +170,7 @@ class StockOperators(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operation, result = OPERATION_OF.get(func), NotImplemented
         if operation and operation.name in self._ops and not private.any_autocast():
-            result = through_front(func, self._dispatch, args, kwargs or {})
+            result = through_handler(func, self._dispatch, args, kwargs or {})
         return func(*args, **kwargs or {}) if result is NotImplemented else result
 
     def _dispatch(self, operation: Operation[Any], operands: Operands, options: Any) -> Any:

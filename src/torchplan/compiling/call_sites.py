@@ -25,7 +25,7 @@ from torchplan.planning.bench import Bench, aside
 from torchplan.planning.constraints import Constraints, name_layer
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival
+from torchplan.runtime.observer import CallContext
 from torchplan.runtime.packed import PackedWeights
 
 _MOST_RUNNERS = 1024  # in one site
@@ -89,8 +89,8 @@ class CallSite:
             and layouts_differ(first.shape)
             and is_dense(first, "channels_last")
         )
-        arrival = Arrival(held_input, call.held, infers=infers)
-        candidate = self.candidate(call, problem, arrival, operands)
+        context = CallContext(held_input, call.held, infers=infers)
+        candidate = self.candidate(call, problem, context, operands)
         conditions = Conditions(held_input=held_input, hold_output=call.held)
         kernel = prepare(candidate, problem, conditions)
         packer: Packer = pack_anew
@@ -111,7 +111,7 @@ class CallSite:
         return True
 
     def candidate(
-        self, call: Call, problem: Problem, arrival: Arrival, operands: Operands
+        self, call: Call, problem: Problem, context: CallContext, operands: Operands
     ) -> Candidate[Any]:
         reasons: list[str] = []
         for candidate in candidates_for(problem, call.candidate):
@@ -175,9 +175,9 @@ class LayerCallSite(CallSite):
         return any(type(it) in (Tensor, nn.Parameter) and _same_memory(it, weight) for it in own)
 
     def candidate(
-        self, call: Call, problem: Problem, arrival: Arrival, operands: Operands
+        self, call: Call, problem: Problem, context: CallContext, operands: Operands
     ) -> Candidate[Any]:
-        return self.layer.step(problem, arrival, operands).candidate
+        return self.layer.step(problem, context, operands).candidate
 
     def packer(self, groups: int) -> Packer:
         return self.layer.packed.packer(groups, self.layer.settings.weight_check)

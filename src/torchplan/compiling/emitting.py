@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from torchplan.candidates import OPERATIONS, through_front
+from torchplan.candidates import OPERATIONS, through_handler
 from torchplan.common.shapes import Layout
 from torchplan.compiling import schemas
 from torchplan.compiling.call import Call, constant, encoded_options
@@ -18,7 +18,7 @@ from torchplan.native import private, private_compiler
 from torchplan.native.layout import suggested_layout
 from torchplan.nouns.operation import Bilinear, ForwardBackward, Operands, Operation, Options
 
-FUNCTIONS = [(call, each.name) for each in OPERATIONS.values() for call in each.fronts]
+FUNCTIONS = [(call, each.name) for each in OPERATIONS.values() for call in each.handlers]
 
 
 @private_compiler.run_while_tracing
@@ -36,7 +36,7 @@ def planned_call(
     transformed = private.in_functorch() or private.in_forward_ad()
     if not transformed:
         dispatch = functools.partial(_emit, layer, PlannedUses(uses), training)
-        result = through_front(function, dispatch, args, kwargs)
+        result = through_handler(function, dispatch, args, kwargs)
     if result is not NotImplemented:
         return result
     if uses & PlannedUses.PINNED:

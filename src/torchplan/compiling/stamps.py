@@ -53,7 +53,7 @@ class Compiled:
 _compiled: weakref.WeakValueDictionary[int, Compiled] = weakref.WeakValueDictionary()
 
 
-class _Look(NamedTuple):
+class _Validated(NamedTuple):
     """What a look at the modules found. It stands for as long as the guard holds."""
 
     guard: Any
@@ -66,14 +66,14 @@ class _Fits:
     """Its attribute g7 says whether compiled graph 7 fits the module. Dynamo guards on that."""
 
     def __init__(self, module: Callable[[], Any]) -> None:
-        self._module, self.looks = module, dict[int, _Look]()
+        self._module, self.looks = module, dict[int, _Validated]()
 
     def __getattr__(self, name: str) -> bool:
         if not (name[0] == "g" and name[1:].isdigit()):
             raise AttributeError(name)
         return self.look(int(name[1:])).weights is not None
 
-    def look(self, number: int) -> _Look:
+    def look(self, number: int) -> _Validated:
         last, module = self.looks.get(number), self._module()
         if last and last.guard.holds(module):
             return last
@@ -82,8 +82,8 @@ class _Fits:
             tree.guard(compiled.reads),
             [it.flags for it in tree.dispatchers.values()],
         )
-        tree.dispatchers[""].layer.mind_weights()
-        look = _Look(guard, {})
+        tree.dispatchers[""].layer.warn_of_other_weights()
+        look = _Validated(guard, {})
         if compiled.describe(tree) == compiled.description:
             parts, own = compiled.parts.items(), dict[Any, Any](enumerate(tree.weights().values()))
             if last and [*map(id, all_flags)] == [*map(id, last.all_flags)]:
@@ -92,7 +92,7 @@ class _Fits:
                 layers = Layers(tree.modules, tree.dispatchers)
                 runners = {number: executable(it.graph, layers) for number, it in parts}
             weights = {number: [own.get(at) for at in it.weights] for number, it in parts}
-            look = _Look(guard, runners, weights, all_flags)
+            look = _Validated(guard, runners, weights, all_flags)
         self.looks = {n: it for n, it in self.looks.items() if n in _compiled} | {number: look}
         return look
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from torchplan.candidates import FRONTS, through_front
+from torchplan.candidates import HANDLERS, through_handler
 from torchplan.native.layout import suggested_layout
 from torchplan.nouns.operation import Operands, Operation, Options
 from torchplan.nouns.problem import Direction, Problem
@@ -25,9 +25,9 @@ class _Listener(TorchFunctionMode):
         self._autocast = autocast
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func in FRONTS:
+        if func in HANDLERS:
             with contextlib.suppress(_Noted):
-                through_front(func, self._note, args, kwargs or {})
+                through_handler(func, self._note, args, kwargs or {})
         return func(*args, **(kwargs or {}))
 
     def _note(self, operation: Operation[Any], operands: Operands, options: Options) -> None:
@@ -48,7 +48,7 @@ class _Listener(TorchFunctionMode):
 
 
 class _Noted(Exception):
-    """Leaves a front once it has shown its call."""
+    """Leaves a handler once it has shown its call."""
 
 
 def _directions(operation: Operation[Any], operands: Operands) -> list[Direction]:

@@ -36,7 +36,7 @@ class GraphRecorder(DrawRecorder):
         calls, call = self._graph(root).torch_calls, TorchCall(layer.name, op, reason)
         calls += [call] * (call not in calls)
 
-    def host_call(self, layer: Layer, op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def torch_call(self, layer: Layer, op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         shape = next((tuple(it.shape) for it in tensors_in(args)), None)
         key = self._other_row(layer, op, shape, STOCK)
         return self._timing(key, "cpu", self.other_call)(layer, func, args, kwargs)

@@ -23,7 +23,7 @@ Dispatch = Callable[["Operation[Any]", Operands, Options], Any]
 
 # Takes a Dispatch, then a torch function's own arguments, and stands in for that function. It
 # returns NotImplemented for a call that it does not cover.
-Front = Callable[..., Any]
+Handler = Callable[..., Any]
 
 # Takes a Dispatch, a module and its input, and stands in for the module's forward method. It
 # returns NotImplemented if the module is set up in a way that it does not cover.
@@ -46,7 +46,7 @@ class Operation(ABC, Generic[P]):
     problem_type: type[P]
     directions: tuple[Direction, ...]
     candidates: list[Candidate[P]]  # stock first, then in order of preference when times are equal
-    fronts: Mapping[Callable[..., Any], Front]
+    handlers: Mapping[Callable[..., Any], Handler]
     module_types: tuple[type[nn.Module], ...] = ()  # torch's modules that make this call alone
     shortcut: Shortcut | None = None  # for those modules
     likes_channels_last = False  # whether a result is worth holding for it, or from it

@@ -18,7 +18,7 @@ from torchplan.planning.solver import Solver
 from torchplan.runtime import fallback
 from torchplan.runtime.channels_last import materialize
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Step
+from torchplan.runtime.observer import CallContext, Step
 
 
 class Passes:
@@ -38,10 +38,10 @@ class Passes:
             held_input, held_output = self._layouts.held_input, self._layouts.hold_output
             fuse = () if self._layouts.in_graph else None
             if direction == "grad_input":
-                arrival = Arrival(held_output, held_input, fuse)
+                context = CallContext(held_output, held_input, fuse)
             else:
-                arrival = Arrival(held_input or held_output, False, fuse)
-            step = self._layer.step(self.problem.towards(direction), arrival, operands)
+                context = CallContext(held_input or held_output, False, fuse)
+            step = self._layer.step(self.problem.towards(direction), context, operands)
             solver = self._solvers[direction] = step.solver
         return solver(*operands)
 

@@ -19,16 +19,20 @@ from torchplan.runtime import fallback
 from torchplan.runtime.autograd import BilinearForward, Passes, UnaryForward
 from torchplan.runtime.channels_last import as_stock_sees, hold
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Step
+from torchplan.runtime.observer import CallContext, Step
 from torchplan.runtime.packed import base_of
 
 CachedCall = Callable[..., Any]  # takes the operands
 
 
 def make_cached_call(
-    layer: Layer, operation: Operation[Any], operands: Operands, options: Options, arrival: Arrival
+    layer: Layer,
+    operation: Operation[Any],
+    operands: Operands,
+    options: Options,
+    context: CallContext,
 ) -> CachedCall:
-    held_input = arrival.held_input
+    held_input = context.held_input
 
     def stock(first: Any, *others: Any) -> Any:
         first = relayout(first, "contiguous") if held_input else first
@@ -36,9 +40,9 @@ def make_cached_call(
 
     tensors = [operand for operand in operands if isinstance(operand, Tensor)]
     if any(type(tensor) not in fallback.PLAIN_TYPES for tensor in tensors):
-        return _stepping_back(layer, operation, stock, fallback.SUBCLASS)
+        return _falling_back(layer, operation, stock, fallback.SUBCLASS)
     if any(tensor.layout is not torch.strided or tensor.is_nested for tensor in tensors):
-        return _stepping_back(layer, operation, stock, fallback.UNUSUAL)
+        return _falling_back(layer, operation, stock, fallback.UNUSUAL)
 
     cast = _autocaster(operation, operands)
     seen = cast(operands) if cast else operands
@@ -51,11 +55,11 @@ def make_cached_call(
     records = private.records_gradients()
     tracked = [records and getattr(each, "requires_grad", False) for each in seen]
     if not operation.gives_one_tensor(problem):
-        arrival = arrival._replace(may_hold=False)
+        context = context._replace(may_hold=False)
     if any(tracked):
-        cached = _tracked(layer, operation, problem, seen, tracked, arrival)
+        cached = _tracked(layer, operation, problem, seen, tracked, context)
     else:
-        cached = _untracked(layer, problem, seen, arrival)
+        cached = _untracked(layer, problem, seen, context)
     if cached is None:
         return stock
     return _under_autocast(cached, cast) if cast else cached
@@ -72,9 +76,9 @@ def problem_of(
 
 
 def _untracked(
-    layer: Layer, problem: Problem, operands: Operands, arrival: Arrival
+    layer: Layer, problem: Problem, operands: Operands, context: CallContext
 ) -> CachedCall | None:
-    step = layer.step(problem, arrival, operands)
+    step = layer.step(problem, context, operands)
     solver = step.solver
     if step.conditions.hold_output:
         return lambda *operands: hold(solver(*operands))
@@ -93,7 +97,7 @@ def _tracked(
     problem: Problem,
     operands: Operands,
     tracked: list[bool],
-    arrival: Arrival,
+    context: CallContext,
 ) -> CachedCall | None:
     asked, stock_gradients = problem, []
     if isinstance(operation, ForwardBackward):
@@ -103,7 +107,7 @@ def _tracked(
         wanted = [d for d, needed in zip(operation.directions[1:], tracked, strict=False) if needed]
         # Every direction is looked at now, so that a pin that cannot run raises from the call.
         stock_gradients = [layer.surely_stock(problem.towards(direction)) for direction in wanted]
-    step = layer.step(problem, arrival, operands)
+    step = layer.step(problem, context, operands)
     holds, run = step.conditions.hold_output, step.solver
     if _is_plain_stock(layer, step) and all(stock_gradients):
         return None
@@ -128,7 +132,7 @@ def _is_changing(weight: Tensor, module: nn.Module | None) -> bool:
     return weight.requires_grad or not any(weight is tensor for tensor in kept)
 
 
-def _stepping_back(
+def _falling_back(
     layer: Layer, operation: Operation[Any], stock: CachedCall, reason: str
 ) -> CachedCall:
     def cached(*operands: Any) -> Any:

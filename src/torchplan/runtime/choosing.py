@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.fx.node import map_arg
 
-from torchplan.candidates import FRONTS, through_front
+from torchplan.candidates import HANDLERS, through_handler
 from torchplan.common.shapes import Shape
 from torchplan.graph import ops, readers
 from torchplan.graph.facts import facts_of
@@ -33,7 +33,7 @@ from torchplan.runtime.cached_call import problem_of
 from torchplan.runtime.channels_last import ChannelsLast
 from torchplan.runtime.inputs import Inputs
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Step
+from torchplan.runtime.observer import CallContext, Step
 from torchplan.runtime.packed import base_of
 from torchplan.runtime.ranges import PlannedCall, Range
 
@@ -104,9 +104,9 @@ class Choosing:
             self.outside[node] = "the executor does not take these sizes"
         if writes_in_place(node):
             args = (args[0].clone(), *args[1:])
-        if node.target in FRONTS:
+        if node.target in HANDLERS:
             dispatch = functools.partial(self._dispatch, node, args[0] if args else None)
-            result = through_front(node.target, dispatch, args, kwargs)
+            result = through_handler(node.target, dispatch, args, kwargs)
             if result is not NotImplemented:
                 return result
         if isinstance(op, ops.Planned):
@@ -157,8 +157,8 @@ class Choosing:
         held = images and layouts_differ(first.shape) and node.args[0] in self._laid_out
         operands = (relayout(first, "channels_last") if held else first, *operands[1:])
         feeds, names = self._fused.get(node, (True, ()))
-        arrival = Arrival(held, feeds, names, private.infers())
-        step = self._steps[node] = layer.step(problem, arrival, operands)
+        context = CallContext(held, feeds, names, private.infers())
+        step = self._steps[node] = layer.step(problem, context, operands)
         self._calls.append(PlannedCall(layer, step, [it.shape for it in op.operands()][:2]))
         if not (step.kernel.fused or step.kernel.pooling or step.kernel.attends):
             self.outside[node] = f"it runs on {step.candidate.name}"

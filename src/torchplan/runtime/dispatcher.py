@@ -17,7 +17,7 @@ from torchplan.runtime import fallback, uses
 from torchplan.runtime.cached_call import CachedCall, make_cached_call
 from torchplan.runtime.channels_last import ChannelsLast, current_region, materialize, state
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival
+from torchplan.runtime.observer import CallContext
 from torchplan.runtime.repeat import Repeat
 
 DISPATCHER = "_torchplan"  # its key in a module's __dict__
@@ -155,7 +155,7 @@ class Dispatcher:
                 operation,
                 operands,
                 options,
-                Arrival(held_input, may_hold, infers=infers),
+                CallContext(held_input, may_hold, infers=infers),
             )
             if len(self._cached_calls) >= _MOST_CALLS:
                 self._cached_calls.clear()

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.fx import Graph, Node
 
-from torchplan.candidates import FRONTS, OPERATION_OF, through_front
+from torchplan.candidates import HANDLERS, OPERATION_OF, through_handler
 from torchplan.graph import relayout
 from torchplan.graph.facts import facts_of
 from torchplan.graph.partition import WHY, partition
@@ -81,7 +81,7 @@ class Layers:
         chooses = operation is None or operation.kind in ("conv", "linear", "pool", "attention")
         return "" if chooses or not constraints.pin else f"it is pinned to {constraints.pin}"
 
-    def host_call(self, node: Node) -> Callable[..., Any] | None:
+    def torch_call(self, node: Node) -> Callable[..., Any] | None:
         """What makes a torch call, unless that can be made as it is."""
         target, layer, dispatcher = (
             node.target,
@@ -96,7 +96,7 @@ class Layers:
             return functools.partial(in_order, may_hold=bool(holds) and all(holds))
         if (
             dispatcher
-            and target in FRONTS
+            and target in HANDLERS
             and (layer.plans(_name(target)) or RESPELT not in node.meta)
         ):
             if layer.observer and not node.meta.get(TRAINED):
@@ -108,7 +108,7 @@ class Layers:
         if isinstance(target, str) and not hasattr(Tensor, target):
             return None
         function = getattr(Tensor, target) if isinstance(target, str) else target
-        return functools.partial(layer.observer.host_call, layer, _name(target), function)
+        return functools.partial(layer.observer.torch_call, layer, _name(target), function)
 
 
 def _name(target: Any) -> str:
@@ -119,7 +119,7 @@ def _name(target: Any) -> str:
 def _planned_call(
     dispatch_for: Any, dispatcher: Dispatcher, function: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
-    result = through_front(function, dispatch_for(dispatcher), args, kwargs)
+    result = through_handler(function, dispatch_for(dispatcher), args, kwargs)
     return function(*args, **kwargs) if result is NotImplemented else result
 
 
@@ -134,7 +134,7 @@ def executable(graph: Graph, layers: Layers, outside: Any = None) -> Callable[..
     functions: list[Any] = [layers.segment(each, again) for each in segments]
     first = next(iter(outer.nodes))
     for node in [it for it in outer.nodes if it.op.startswith("call") and "facts" in it.meta]:
-        if function := layers.host_call(node):
+        if function := layers.torch_call(node):
             with outer.inserting_before(first):
                 first = outer.placeholder(f"call{len(functions)}")
             functions.insert(0, function)

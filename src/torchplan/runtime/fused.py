@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, get_num_threads
 
-from torchplan.candidates import OPERATION_OF, OPERATIONS, through_front
+from torchplan.candidates import OPERATION_OF, OPERATIONS, through_handler
 from torchplan.errors import Error
 from torchplan.graph.relayout import order_with_innermost
 from torchplan.graph.training import Description
@@ -31,7 +31,7 @@ from torchplan.runtime.cached_call import make_cached_call, problem_of
 from torchplan.runtime.channels_last import as_stock_sees
 from torchplan.runtime.fused_autograd import Bound, FusedNode
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Step
+from torchplan.runtime.observer import CallContext, Step
 from torchplan.runtime.relayout import in_order
 
 _MOST_SIGNATURES = 128
@@ -104,7 +104,7 @@ class FusedLayer:
             )
             function, rest, keywords = self._it.convolution
             operands = (given[0], given[WEIGHT], given[BIAS], *rest)
-            steps = through_front(function, choose, operands, keywords)
+            steps = through_handler(function, choose, operands, keywords)
         if not isinstance(steps, list):
             return functools.partial(self._in_parts, {}, {})
         forward, for_input, for_weight = steps
@@ -143,12 +143,12 @@ class FusedLayer:
         # A check takes noise in the place of a constant.
         backward = (first.new_zeros(()).expand(problem.output), weight, first)
         held = held and problem.layout == "contiguous"
-        steps: list[Any] = [layer.step(problem, Arrival(held, True, ()), operands)]
+        steps: list[Any] = [layer.step(problem, CallContext(held, True, ()), operands)]
         try:
             for direction, wanted in (("grad_input", for_input), ("grad_weight", for_weight)):
-                arrival = Arrival(held, held and direction == "grad_input", ())
+                context = CallContext(held, held and direction == "grad_input", ())
                 steps.append(
-                    layer.step(problem.towards(direction), arrival, backward) if wanted else None
+                    layer.step(problem.towards(direction), context, backward) if wanted else None
                 )
         except Error:  # which is for a pin to raise now, and for anything else in the backward pass
             return None
@@ -213,8 +213,8 @@ def _convolve(
         first, (_, *others) = in_pixels(operands[0]), operands
         key = (*((t.shape, t.stride(), t.requires_grad) for t in (first, weight)), switches())
         if not (cached := cached_calls and cached_calls.get(key)):
-            arrival = Arrival(_is_held(it, first), True, ())
-            cached = make_cached_call(layer, operation, (first, *others), options, arrival)
+            context = CallContext(_is_held(it, first), True, ())
+            cached = make_cached_call(layer, operation, (first, *others), options, context)
             if cached_calls is not None:
                 cached_calls[key] = cached
         return cached(first, *others)
@@ -222,6 +222,6 @@ def _convolve(
     arguments = (image, weight, bias, *rest)
     if to_stock:
         layer.fall_back(OPERATION_OF[function], image, to_stock)
-    elif (result := through_front(function, dispatch, arguments, keywords)) is not NotImplemented:
+    elif (result := through_handler(function, dispatch, arguments, keywords)) is not NotImplemented:
         return in_pixels(result)
     return function(*arguments, **keywords)

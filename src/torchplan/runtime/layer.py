@@ -37,7 +37,7 @@ from torchplan.planning.lookup import (
 )
 from torchplan.planning.screening import screen_one
 from torchplan.planning.solver import Packer, Solver, make_solver, pack_anew, prepare
-from torchplan.runtime.observer import Arrival, Observer, Step
+from torchplan.runtime.observer import CallContext, Observer, Step
 from torchplan.runtime.packed import PackedWeights
 
 _IN_PROGRAMS = {"pool": "simd.windows", "attention": "simd.attention"}
@@ -192,44 +192,44 @@ class Layer:
             p.direction != "forward" for p in choices
         )
 
-    def conditions(self, problem: Problem, arrival: Arrival, choice: Choice) -> Conditions:
+    def conditions(self, problem: Problem, context: CallContext, choice: Choice) -> Conditions:
         """As much of a choice's holding as the call and the constraints allow."""
         operation, constraints = OPERATIONS[problem.op], self.constraints(problem)
-        in_graph, holds = arrival.fuse is not None, arrival.may_hold
+        in_graph, holds = context.fuse is not None, context.may_hold
         if problem.direction not in GRADIENTS:  # which lie as the tensors that they belong to
             able = problem.layout == "contiguous" and operation.holdable(problem)
             wanted = (choice.hold and constraints.pin != STOCK) or constraints.pin == FUSED
-            wanted |= arrival.held_input and operation.passes_layout(problem)
+            wanted |= context.held_input and operation.passes_layout(problem)
             holds = able and (
-                (holds or wanted or bool(arrival.fuse)) if in_graph else holds and wanted
+                (holds or wanted or bool(context.fuse)) if in_graph else holds and wanted
             )
         return Conditions(
-            held_input=arrival.held_input,
+            held_input=context.held_input,
             hold_output=holds,
-            fuse=arrival.fuse or (),
+            fuse=context.fuse or (),
             in_graph=in_graph,
             flush_denormals=bool(constraints.rules.flush_denormals) and problem.device == "cpu",
             cold_weights=self.cold_weights and isinstance(operation, Bilinear),
         )
 
-    def step(self, problem: Problem, arrival: Arrival, operands: Operands) -> Step:
+    def step(self, problem: Problem, context: CallContext, operands: Operands) -> Step:
         choice = None
         with aside(), torch.cuda.device_of(operands[0]):
             if not (self.plan.exact or (problem.device == "cuda" and is_capturing())):
                 self.plan.exact = OPERATIONS[problem.op].counts(problem, operands)
             constraints = self.constraints(problem)
             if self.observer:
-                choice = self.observer.choose(self, problem, arrival, operands)
+                choice = self.observer.choose(self, problem, context, operands)
             elif self._would_tune(problem, constraints):
                 advice = nearest_choice(self.plan, problem, constraints) or Choice()
-                choice = self.tune(problem, arrival, advice, operands, Timings())
+                choice = self.tune(problem, context, advice, operands, Timings())
                 while len(self.races) > _MOST_RACES:
                     del self.races[next(iter(self.races))]
             choice = choice or self._planned(problem, constraints)
-            conditions, packer = self.conditions(problem, arrival, choice), self.packer(problem)
+            conditions, packer = self.conditions(problem, context, choice), self.packer(problem)
             if conditions.in_graph:
                 choice = self._in_program(problem, constraints, choice)
-            if choice.narrow and arrival.infers:
+            if choice.narrow and context.infers:
                 constraints = constraints._replace(narrow=frozenset([choice.narrow]))
             candidate = self._pick(
                 problem,
@@ -239,7 +239,7 @@ class Layer:
             )
             kernel = prepare(candidate, problem, conditions)
             if candidate.name in constraints.narrow:
-                kernel = self._minding_weights(kernel, problem)
+                kernel = self._warning_of_other_weights(kernel, problem)
             solver = make_solver(candidate, kernel, problem, conditions, operands, packer)
         if conditions.flush_denormals:
             solver = flushing(solver)
@@ -271,7 +271,7 @@ class Layer:
             else None
         )
 
-    def mind_weights(self) -> None:
+    def warn_of_other_weights(self) -> None:
         """Warns if its weights are not those that max_error was measured on."""
         bound, module = self.own_bound(), self.module()
         measured = (bound and bound.weights) or self.plan.weights
@@ -283,17 +283,17 @@ class Layer:
                     OTHER_WEIGHTS, OTHER_WEIGHTS.format(name_layer(self.name)), PlanWarning
                 )
 
-    def _minding_weights(self, kernel: Kernel, problem: Problem) -> Kernel:
+    def _warning_of_other_weights(self, kernel: Kernel, problem: Problem) -> Kernel:
         """Does so now, and whenever the kernel packs."""
         own, pack = weakref.proxy(self), kernel.pack
 
         def look_and_pack(weight: Tensor) -> Tensor:
             assert pack
-            own.mind_weights()
+            own.warn_of_other_weights()
             return pack(weight)
 
         if not (problem.device == "cuda" and is_capturing()):
-            self.mind_weights()
+            self.warn_of_other_weights()
         return (
             kernel._replace(pack=look_and_pack)
             if pack and not problem.packs_in_each_call
@@ -338,7 +338,7 @@ class Layer:
     def tune(
         self,
         problem: Problem,
-        arrival: Arrival,
+        context: CallContext,
         advice: Choice,
         operands: Operands,
         timings: Timings,
@@ -347,7 +347,7 @@ class Layer:
         """`advice` says whether to hold the result."""
         constraints, conditions = (
             self.constraints(problem),
-            self.conditions(problem, arrival, advice),
+            self.conditions(problem, context, advice),
         )
         trials = race.race(Bench(problem, conditions, operands, constraints), timings, **limits)
         best = race.winner(trials)

@@ -12,7 +12,7 @@ from torchplan.planning.solver import Solver
 Layer = Any  # runtime.layer's, which has an observer
 
 
-class Arrival(NamedTuple):
+class CallContext(NamedTuple):
     """The circumstances of a call."""
 
     held_input: bool = False  # it has lost its class by now, and is plain and channels_last
@@ -39,7 +39,7 @@ class Observer:
     cuts_programs = False  # a graph makes each of its calls by itself
 
     def choose(
-        self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
+        self, layer: Layer, problem: Problem, context: CallContext, operands: Operands
     ) -> Choice | None:
         """A choice to take the place of the plan's."""
         return None
@@ -57,7 +57,7 @@ class Observer:
     def left_outside(self, root: Layer, layer: Layer, op: str, reason: str) -> None:
         """A call in the graph of `root` that stays a torch call."""
 
-    def host_call(self, layer: Layer, op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def torch_call(self, layer: Layer, op: str, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         """Makes such a call, unless it is a planned one."""
         return func(*args, **kwargs)
 

@@ -159,7 +159,7 @@ class _Bound:
             and binding.guard.holds(None, get_num_threads())
         ):
             if binding:
-                self._layers.root.mind_weights()
+                self._layers.root.warn_of_other_weights()
             self._binding = binding = None  # so that old and new packed weights do not add up
             given = dict(zip(lowered.weights, weights, strict=True))
             binding = lowered.program.bind(given)

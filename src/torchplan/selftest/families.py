@@ -15,7 +15,7 @@ from torchplan.nouns.timing import Conditions, Trial
 from torchplan.planning.bench import Bench
 from torchplan.planning.constraints import Constraints
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Observer
+from torchplan.runtime.observer import CallContext, Observer
 from torchplan.selftest.cases import cases
 from torchplan.selftest.result import Result
 from torchplan.tuning.trial_runs import trial_runs
@@ -36,7 +36,9 @@ class _Checker(Observer):
         self._ran: set[str] = set()
         self._refusals: dict[str, str] = {}  # the first, by candidate, kind, direction and dtype
 
-    def choose(self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands) -> None:
+    def choose(
+        self, layer: Layer, problem: Problem, context: CallContext, operands: Operands
+    ) -> None:
         if problem in self._seen:
             return
         self._seen.add(problem)

@@ -30,7 +30,7 @@ from torchplan.planning.solver import Solver
 from torchplan.runtime import fallback
 from torchplan.runtime.channels_last import ORIGINS, ChannelsLast, materialize, origins_of
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Observer, Step
+from torchplan.runtime.observer import CallContext, Observer, Step
 from torchplan.tuning.counting import Counting
 from torchplan.tuning.memory_tracker import MemoryTracker
 
@@ -68,7 +68,7 @@ class FirstPass(Observer):
         return Choice(hold=self.holding and site in self._useful and site not in self._exposed)
 
     def choose(
-        self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
+        self, layer: Layer, problem: Problem, context: CallContext, operands: Operands
     ) -> Choice:
         constraints = layer.constraints(problem)
         limits = Constraints(Rules(max_workspace=constraints.rules.max_workspace))

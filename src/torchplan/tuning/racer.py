@@ -12,7 +12,7 @@ from torchplan.nouns.problem import Problem
 from torchplan.nouns.timing import Trial
 from torchplan.planning.evidence import Timings
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Observer
+from torchplan.runtime.observer import CallContext, Observer
 from torchplan.tuning.discovery import Discovery
 from torchplan.tuning.first_pass import CallSite
 from torchplan.tuning.trial_runs import TrialRuns
@@ -93,7 +93,7 @@ class Racer(Observer):
                 )
 
     def choose(
-        self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
+        self, layer: Layer, problem: Problem, context: CallContext, operands: Operands
     ) -> Choice:
         site, allocation = (layer, problem), self._discovery.allocation
         if site not in self._usages and not allocation:
@@ -108,7 +108,7 @@ class Racer(Observer):
             layer.rooms = {problem: int(room)} if allocation else None
             try:
                 advice = self._discovery.advice(site)
-                layer.tune(problem, arrival, advice, operands, self.timings, **limits)
+                layer.tune(problem, context, advice, operands, self.timings, **limits)
             finally:
                 layer.rooms = {} if allocation else None
             self.raced.add(site)

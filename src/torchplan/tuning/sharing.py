@@ -13,7 +13,7 @@ from torchplan.nouns.timing import Conditions
 from torchplan.placement import rank_group
 from torchplan.planning.evidence import Timings, key_of
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival
+from torchplan.runtime.observer import CallContext
 from torchplan.store.timing_store import Key
 from torchplan.tuning import model_check
 from torchplan.tuning.discovery import Discovery
@@ -38,10 +38,10 @@ class _PartRacer(Racer):
         self._own = own
 
     def choose(
-        self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands
+        self, layer: Layer, problem: Problem, context: CallContext, operands: Operands
     ) -> Choice:
         if problem in self._own:
-            return super().choose(layer, problem, arrival, operands)
+            return super().choose(layer, problem, context, operands)
         advice, allocation = self._discovery.advice((layer, problem)), self._discovery.allocation
         leanest = allocation.leanest.get((layer, problem)) if allocation else None
         return advice.with_candidate(leanest.name) if leanest else advice

@@ -48,7 +48,7 @@ def explain(
     ):
         recorder.tuned = any(layer.plan.choices for layer in layers.values())
         layers = runs.layers
-        layers[""].mind_weights()
+        layers[""].warn_of_other_weights()
         if arguments.flag(advice, "advice"):
             recorder.estimates = Estimates(infers=not runs.backward)
         runs.install(recorder)

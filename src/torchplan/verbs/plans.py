@@ -181,7 +181,7 @@ def refresh(model: nn.Module) -> None:
     layers = installation.layers_of(model)
     for layer in layers.values():
         layer.packed.clear()
-    layers[""].mind_weights()
+    layers[""].warn_of_other_weights()
 
 
 def reset(model: nn.Module) -> None:

@@ -34,9 +34,9 @@ class Attention(ForwardBackward[AttentionProblem]):
 
     def __init__(self, candidates: list[Candidate[AttentionProblem]]) -> None:
         self.candidates = candidates
-        self.fronts = {F.scaled_dot_product_attention: self._front}
+        self.handlers = {F.scaled_dot_product_attention: self._handler}
 
-    def _front(
+    def _handler(
         self,
         dispatch: Dispatch,
         query: Tensor,

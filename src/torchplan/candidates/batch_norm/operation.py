@@ -25,10 +25,10 @@ class BatchNorm(ForwardBackward[BatchNormProblem]):
 
     def __init__(self, candidates: list[Candidate[BatchNormProblem]]) -> None:
         self.candidates = candidates
-        self.fronts = {F.batch_norm: self._front, torch.batch_norm: self._aten_front}
+        self.handlers = {F.batch_norm: self._handler, torch.batch_norm: self._aten_handler}
         self.shortcut = self._shortcut
 
-    def _front(
+    def _handler(
         self,
         dispatch: Dispatch,
         input: Tensor,
@@ -45,7 +45,7 @@ class BatchNorm(ForwardBackward[BatchNormProblem]):
         operands = (input, weight, bias, running_mean, running_var, momentum, eps)
         return dispatch(self, operands, (training,))
 
-    def _aten_front(self, dispatch: Dispatch, *arguments: Any) -> Any:
+    def _aten_handler(self, dispatch: Dispatch, *arguments: Any) -> Any:
         if len(arguments) != 9:
             return NotImplemented
         return dispatch(self, (*arguments[:5], *arguments[6:8]), (arguments[5],))

@@ -31,13 +31,13 @@ class Convolution(Bilinear[ConvProblem]):
         self.candidates = [each for each in candidates if self.name in each.ops]
         self._rank, self._transposed = rank, transposed
         self._function = getattr(torch, self.name)
-        self.fronts = {self._function: self._transposed_front if transposed else self._front}
+        self.handlers = {self._function: self._transposed_handler if transposed else self._handler}
         module_type = getattr(nn, f"Conv{'Transpose' * transposed}{rank}d")
         self.module_types = (module_type,)
         self._conv_forward = module_type._conv_forward
         self.shortcut = self._transposed_shortcut if transposed else self._shortcut
 
-    def _front(
+    def _handler(
         self,
         dispatch: Dispatch,
         input: Tensor,
@@ -63,7 +63,7 @@ class Convolution(Bilinear[ConvProblem]):
             dispatch, input, weight, bias, (stride, padding, dilation, int(groups))
         )
 
-    def _transposed_front(
+    def _transposed_handler(
         self,
         dispatch: Dispatch,
         input: Tensor,
@@ -104,7 +104,7 @@ class Convolution(Bilinear[ConvProblem]):
         if module.padding_mode != "zeros" or "_output_padding" in module.__dict__:
             return NotImplemented
         sizes = (module.stride, module.padding, module.output_padding)
-        return self._transposed_front(
+        return self._transposed_handler(
             dispatch, input, module.weight, module.bias, *sizes, module.groups, module.dilation
         )
 

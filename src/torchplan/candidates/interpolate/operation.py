@@ -23,9 +23,9 @@ class Interpolation(Unary[InterpolateProblem]):
 
     def __init__(self, candidates: list[Candidate[Any]]) -> None:
         self.candidates = candidates
-        self.fronts = {F.interpolate: self._front}
+        self.handlers = {F.interpolate: self._handler}
 
-    def _front(
+    def _handler(
         self,
         dispatch: Dispatch,
         input: Tensor,

@@ -29,10 +29,10 @@ class Linear(Bilinear[LinearProblem]):
 
     def __init__(self, candidates: list[Candidate[LinearProblem]]) -> None:
         self.candidates = candidates
-        self.fronts = {F.linear: self._front}
+        self.handlers = {F.linear: self._handler}
         self.shortcut = self._shortcut
 
-    def _front(self, dispatch: Dispatch, input: Tensor, weight: Tensor, bias: Any = None) -> Any:
+    def _handler(self, dispatch: Dispatch, input: Tensor, weight: Tensor, bias: Any = None) -> Any:
         return dispatch(self, (input, weight, bias), ())
 
     def _shortcut(self, dispatch: Dispatch, module: Any, input: Tensor) -> Any:

@@ -50,19 +50,21 @@ class Pooling(Unary[PoolProblem]):
         self.name, self._rank, self._style = name, int(name[-2]), name.partition("_pool")[0]
         self.candidates = [each for each in candidates if name in each.ops]
         self.likes_channels_last = name in IN_BOTH_LAYOUTS
-        self._front = getattr(self, f"_{self._style.partition('_')[0]}")
-        fronts = {getattr(F, name): self._front}
+        self._handler = getattr(self, f"_{self._style.partition('_')[0]}")
+        handlers = {getattr(F, name): self._handler}
         if "max" in name:
-            fronts[getattr(F, f"{name}_with_indices")] = functools.partial(self._front, always=True)
+            handlers[getattr(F, f"{name}_with_indices")] = functools.partial(
+                self._handler, always=True
+            )
         if self._style == "max":
-            fronts[getattr(torch, name)] = self._front
-        self.fronts = fronts
+            handlers[getattr(torch, name)] = self._handler
+        self.handlers = handlers
         self.module_types = (getattr(nn, name.title().replace("_", "")[:-1] + "d"),)
         self._attributes = _ATTRIBUTES[self._style].split()[: 5 if name == "avg_pool1d" else None]
         self.shortcut = self._shortcut
 
     def _shortcut(self, dispatch: Dispatch, module: Any, input: Tensor) -> Any:
-        return self._front(dispatch, input, *[getattr(module, name) for name in self._attributes])
+        return self._handler(dispatch, input, *[getattr(module, name) for name in self._attributes])
 
     def _windows(self, kernel_size: Any, stride: Any, padding: Any, dilation: Any) -> list[Shape]:
         unset = stride is None or (isinstance(stride, Sequence) and not stride)
@@ -156,7 +158,7 @@ class Pooling(Unary[PoolProblem]):
     def sketches(self, module: Any, **common: Any) -> list[PoolProblem]:
         found: list[PoolProblem] = []
         for side in (64, 360, 448):
-            if self._style == "fractional_max":  # whose front draws random numbers
+            if self._style == "fractional_max":  # whose handler draws random numbers
                 break
             image = torch.empty(1, device="meta").expand(1, 8, *[side] * self._rank)
             sizes = self._shortcut(lambda _, __, sizes: sizes, module, image)

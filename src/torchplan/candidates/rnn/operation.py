@@ -35,12 +35,12 @@ class Recurrent(ForwardBackward[RnnProblem]):
         self.candidates = [each for each in candidates if name in each.ops]
         self.module_types = (getattr(nn, name.upper()),)
         calls = ("rnn_tanh", "rnn_relu") if name == "rnn" else (name,)
-        self.fronts = {
-            getattr(torch, call): functools.partial(self._front, call == "rnn_relu")
+        self.handlers = {
+            getattr(torch, call): functools.partial(self._handler, call == "rnn_relu")
             for call in calls
         }
 
-    def _front(self, relu: bool, dispatch: Dispatch, *arguments: Any) -> Any:
+    def _handler(self, relu: bool, dispatch: Dispatch, *arguments: Any) -> Any:
         if len(arguments) != 9:
             return NotImplemented
         if isinstance(arguments[3], bool):

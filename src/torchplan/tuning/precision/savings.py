@@ -12,7 +12,7 @@ from torchplan.planning import race
 from torchplan.planning.bench import Bench
 from torchplan.planning.evidence import Timings
 from torchplan.runtime.layer import Layer
-from torchplan.runtime.observer import Arrival, Observer
+from torchplan.runtime.observer import CallContext, Observer
 from torchplan.tuning.first_pass import CallSite, Usages
 from torchplan.tuning.trial_runs import TrialRuns
 
@@ -43,11 +43,13 @@ class Savings(Observer):
                 self.entrants[unit_of(*site)] |= names
         self.trials: dict[CallSite, list[Trial]] = {}
 
-    def choose(self, layer: Layer, problem: Problem, arrival: Arrival, operands: Operands) -> None:
+    def choose(
+        self, layer: Layer, problem: Problem, context: CallContext, operands: Operands
+    ) -> None:
         site, names = (layer, problem), self.entrants.get(unit_of(layer, problem))
         new = site in self._usages and site not in self.trials and problem in layer.plan.choices
-        if names and new and arrival.infers and time.perf_counter() < self._deadline:
-            conditions = layer.conditions(problem, arrival, layer.plan.choices[problem])
+        if names and new and context.infers and time.perf_counter() < self._deadline:
+            conditions = layer.conditions(problem, context, layer.plan.choices[problem])
             constraints = layer.constraints(problem)._replace(narrow=frozenset(names))
             bench = Bench(problem, conditions, operands, constraints)
             self.trials[site] = race.race(bench, self._timings, self._deadline)
