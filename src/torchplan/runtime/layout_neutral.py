@@ -16,7 +16,7 @@ Condition = Callable[[tuple[Any, ...], dict[str, Any]], bool]
 _ELEMENTWISE = """
     abs add celu clamp clamp_max clamp_min clip div elu exp gelu hardsigmoid hardswish hardtanh
     leaky_relu maximum minimum mish mul neg pow prelu relu relu6 rsqrt selu sigmoid silu softplus
-    sqrt square sub tanh
+    softsign sqrt square sub tanh
 """
 _OPERATORS = "add iadd radd sub isub rsub mul imul rmul truediv itruediv neg"
 _ACROSS_PIXELS = """
