@@ -72,9 +72,14 @@ def describe(data: PlanData, times: Times | None = None, with_bound: bool = True
         *(table if len(rows) > 1 else ["Nothing is chosen, pinned or required yet."]),
     ]
     if times:
-        lines.append("Times are for one call of each layer and size in the row, added up.")
+        lines.append(
+            "Times are for one call of each layer and size in the row, added up. They are blank where "
+            "the store has none: fused, not raced, or timed on a busy machine."
+        )
     elif times is not None and choices:
         lines.append("The timing store here has no times for this plan.")
+    if any(layer.pins[1:] for layer in data.layers.values()):
+        lines.append("Where two pins of a layer cover one call, the later holds.")
     if any(choice.hold for choice in choices):
         lines.append("~ The result stays channels_last for the layers that follow.")
     if data.settings.bound and with_bound:

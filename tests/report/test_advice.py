@@ -41,8 +41,10 @@ def test_a_larger_batch(monkeypatch):
     model = nn.Linear(8, 8).eval()
     monkeypatch.setattr(estimates, "_seconds", lambda *_: 1e-3)
     assert (
-        "Give 8 inputs"
-        in lines(model, torch.randn(2, 8))["model(torch.cat(inputs))  # 4 like this one"]["what"]
+        "a batch of 8, not 2"
+        in lines(model, torch.randn(2, 8))[
+            "model(torch.cat([x1, x2, x3, x4]))  # for each argument"
+        ]["what"]
     )
     assert not lines(model, torch.randn(8, 8))
 
@@ -62,7 +64,15 @@ def test_a_hook_and_an_unknown_call():
     x = image()
     model, _ = holding(Call(forward, first=Block(), last=Block()), x)
     (found,) = lines(model, x).values()
-    assert found["line"] == "model.compile()" and "cumsum" in found["what"]
+    assert "torch.compile(model)" in found["line"] and "cumsum" in found["what"]
     with model.first.register_forward_hook(lambda *_: None):
+        found = lines(model, x)["handle.remove()  # what registering the hook gave"]
+    assert "a hook on 'first'" in found["what"]
+
+
+def test_a_hook_that_kept_tuning_from_a_graph():
+    model, x = nn.Sequential(conv(), nn.ReLU(), conv()).eval(), image()
+    with model[1].register_forward_hook(lambda *_: None):
+        holding(model, x)
         (found,) = lines(model, x).values()
-    assert found["line"].startswith("handle.remove()") and "a hook on 'first'" in found["what"]
+    assert "a hook on '1'" in found["what"] and "tune again" in found["what"]

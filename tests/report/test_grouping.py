@@ -166,3 +166,10 @@ def test_globs_match_their_group_alone(picked):
     else:
         found = [[it] if it in every else fnmatch.filter(every, it) for it in label.split(", ")]
         assert sorted(name for names in found for name in names) == sorted(group)
+
+
+def test_several_printed_names_can_be_pasted_as_one_string():
+    torchplan.pin(
+        model := stack(12), "model.layers.[01].*.q_proj, model.layers.11.*.q_proj", "torch"
+    )
+    assert pinned_layers(model) == {f"model.layers.{at}.self_attn.q_proj" for at in (0, 1, 11)}

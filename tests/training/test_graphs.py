@@ -85,7 +85,8 @@ def test_blocks_are_few_fused_layers_with_stocks_gradients(make, fused_calls):
 
 def saved_bytes(model, x):
     """Of all that the backward pass keeps alive."""
-    nodes, seen, sizes = [model(x).grad_fn], set(), {}
+    output = model(x)  # which keeps its node alive
+    nodes, seen, sizes = [output.grad_fn], set(), {}
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen:
             seen.add(node)

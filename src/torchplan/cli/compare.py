@@ -4,6 +4,7 @@ import contextlib
 import copy
 import math
 import sys
+import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +14,7 @@ import msgspec
 import torchplan
 from torchplan.cli import options
 from torchplan.cli.tune import progress_bar
-from torchplan.common.text import columns, printable
+from torchplan.common.text import columns, printable, some
 from torchplan.common.units import format_seconds
 from torchplan.errors import ExampleError, UsageError, suggest, summarize
 
@@ -34,7 +35,7 @@ def _picked(text: str | None) -> dict[str, "Peer"]:
 
 def _lines(results: dict[str, "Result"], asked: bool) -> Iterator[str]:
     ours = next(iter(results.values()))
-    rows = [("runtime", "time", "over torchplan's", "difference from eager")]
+    rows = [("runtime", "time", "time / torchplan's", "difference from eager")]
     for name, it in sorted(results.items(), key=lambda it: it[1].seconds or 0):
         if it.seconds and ours.seconds:
             error = "other answers" if it.difference == math.inf else f"{it.difference:.0e}"
@@ -50,11 +51,26 @@ def _lines(results: dict[str, "Result"], asked: bool) -> Iterator[str]:
     yield from ["", *absent] if absent else ()
 
 
+def _warn_of_misses(rows: list[dict[str, Any]]) -> None:
+    from torchplan.explaining.recorder import MISS
+
+    if missed := [row["layer"] for row in rows if MISS in row["note"]]:
+        message = (
+            f"The plan was not tuned for this call, in {some(missed)}. Leave out --plan to tune."
+        )
+        warnings.warn(message, torchplan.PlanWarning, stacklevel=2)
+
+
 @click.command(epilog=options.MODEL_HELP)
 @options.example_options
 @click.option("--plan", metavar="FILE", help="The plan to time. Without one, tune first.")
 @click.option("--max-error", type=float, help="For that tuning, as in the tune command.")
-@click.option("--peers", metavar="NAMES", help="Such as onnxruntime,openvino. By default, all.")
+@click.option(
+    "--peers",
+    metavar="NAMES",
+    help="Some of eager, channels_last, compile, onnxruntime, onnxruntime-fused (with its optimizer "
+    "for transformers), openvino and ncnn, with commas between. By default, all.",
+)
 @click.option("--rounds", type=click.IntRange(1, 1000), default=7, show_default=True)
 @options.json_option
 def compare(
@@ -84,6 +100,7 @@ def compare(
             ) from error
         if plan:
             torchplan.apply(tuned, plan)
+            _warn_of_misses(torchplan.explain(tuned, examples[0], advice=False).to_dict()["rows"])
         else:
             with progress_bar() as progress:
                 torchplan.tune(tuned, *examples, progress=progress, max_error=max_error)

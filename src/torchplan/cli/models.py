@@ -120,6 +120,10 @@ def load_model(text: str, dtype: torch.dtype | None = None) -> tuple[nn.Module, 
     return model.to(dtype) if dtype else model, inputs
 
 
+def is_encoder_decoder(model: nn.Module) -> bool:
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
 def make_example(model: nn.Module, inputs: Sequence[Input]) -> Call:
     """On random tensors. transformers models say what their first argument is called."""
     if not inputs:
@@ -144,8 +148,7 @@ def make_example(model: nn.Module, inputs: Sequence[Input]) -> Call:
         tensor("" if at else first_name, *it[1:]) for at, it in enumerate(inputs) if not it.name
     ]
     kwargs = {it.name: tensor(it.name, *it[1:]) for it in inputs if it.name}
-    config = getattr(model, "config", None)
-    if getattr(config, "is_encoder_decoder", False) and "decoder_input_ids" not in kwargs:
+    if is_encoder_decoder(model) and "decoder_input_ids" not in kwargs:
         parameters = inspect.signature(model.forward).parameters
         if "decoder_input_ids" in parameters and len(args) < 2:
             kwargs["decoder_input_ids"] = tensor("decoder_input_ids", (inputs[0].shape[0], 1), None)

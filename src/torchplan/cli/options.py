@@ -20,7 +20,7 @@ _F = TypeVar("_F", bound=Callable[..., Any])
 
 MODEL_HELP = (
     "MODEL is example:unet, torchvision:resnet18, timm:resnet18.a1_in1k, hf:openai/whisper-tiny, "
-    "package.module:factory or file.py:factory."
+    "package.module:factory or file.py:factory. Only a factory needs --input."
 )
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON instead of a table.")
@@ -48,7 +48,11 @@ def output_option(purpose: str, default: str | None = None) -> Callable[[Any], A
 
 def _count_or_goal(context: click.Context, option: click.Parameter, text: str | None) -> Any:
     goal = text and text.strip().lower()
-    return goal if goal in (None, "latency", "throughput") else _COUNT(text, option, context)
+    if goal in (None, "latency", "throughput"):
+        return goal
+    if not str(goal).isdigit():
+        raise UsageError(f"--threads must be a number, latency or throughput, got {text!r}.")
+    return _COUNT(text, option, context)
 
 
 _COUNT = click.IntRange(1, 1024)
@@ -97,7 +101,8 @@ searching_example_options = _example_options(
         "--threads",
         metavar="N|latency|throughput",
         callback=_count_or_goal,
-        help="A number, or what to search for the best by.",
+        help="How many to tune for. With latency or throughput, "
+        "search for the number that is best for that.",
     )
 )
 
@@ -128,10 +133,15 @@ tuning_options: Callable[[Any], Any] = _all_of(
     click.option(
         "--max-error",
         type=float,
-        help="Narrow layers while the model's outputs stay this close, as a share of the largest.",
+        help="Allow lower precision, within this share of the largest output: 0.01, say.",
     ),
     click.option("--flush-denormals", is_flag=True, default=None, help="Treat them as zero."),
-    click.option("--budget", type=click.FloatRange(0), metavar="SECONDS", help="For tuning."),
+    click.option(
+        "--budget",
+        type=click.FloatRange(0),
+        metavar="SECONDS",
+        help="For tuning, without loading or the report.",
+    ),
     click.option(
         "--on-miss",
         type=click.Choice(["nearest", "tune", "stock", "error"]),
@@ -164,7 +174,7 @@ def load(
     import torch
 
     from torchplan.cli.examples import load_examples
-    from torchplan.cli.models import load_model, make_example
+    from torchplan.cli.models import is_encoder_decoder, load_model, make_example
 
     use_threads(threads)
     model, usual = load_model(model_name, getattr(torch, dtype) if dtype else None)
@@ -173,6 +183,7 @@ def load(
         return model, [it for text in sources for it in load_examples(text, model)]
     if usual and not parsed:
         flags = " ".join(f"--input {it}" for it in usual)
+        flags += ", and one token for the decoder" * is_encoder_decoder(model)
         click.echo(f"Using a random input, as with {flags}", err=True)
     return model, [make_example(model, parsed or usual)]
 

@@ -3,8 +3,10 @@
 from collections.abc import Iterator
 
 import torch
+from torch import nn
 
 from torchplan.candidates import OPERATIONS
+from torchplan.capture.tree import Tree
 from torchplan.common.text import counted, some
 from torchplan.explaining.estimates import BATCHED, PRECISIONS, TIMES_THE_BATCH, TUNED, Estimates
 from torchplan.nouns.candidate import STOCK
@@ -17,6 +19,7 @@ from torchplan.tuning.trial_runs import TrialRuns
 _MOST, _LEAST_GAIN = 3, 1.05  # of those that keep the answers
 _SHORT, _LONG = 0.005, 1.0  # seconds for a pass: fewer threads may gain; too long to try others
 _MANY_THREADS = 4
+_WORTH_COMPILING = 5e-4  # seconds, since torch.compile adds its own guards to each call
 
 
 def advise(findings: Findings, estimates: Estimates, runs: TrialRuns) -> list[Advice]:
@@ -26,7 +29,7 @@ def advise(findings: Findings, estimates: Estimates, runs: TrialRuns) -> list[Ad
     tuned = any(layer.plan.choices for layer in runs.layers.values())
     exact = [
         *_tuning(findings, estimates, tuned),
-        *_hooks(findings),
+        *_hooks(findings, runs.model, tuned),
         *_torch_calls(findings),
         *_batch(findings, estimates),
         *_threads(findings, runs),
@@ -46,40 +49,44 @@ def _tuning(findings: Findings, estimates: Estimates, tuned: bool) -> Iterator[A
     yield Advice(gain, "estimated", what, "torchplan.tune(model, *examples)", "torchplan tune")
 
 
-def _between_calls(findings: Findings, calls: int) -> float:
-    """The part of the time outside kernels that so many of the native calls take."""
-    native = sum(graph.native_calls for graph in findings.graphs)
-    return (findings.outside_kernels or 0.0) * min(calls, native) / (native + 1)
-
-
-def _hooks(findings: Findings) -> Iterator[Advice]:
+def _hooks(findings: Findings, model: nn.Module, tuned: bool) -> Iterator[Advice]:
+    """One native call would be left, and its share of the time between the kernels."""
+    line = "handle.remove()  # what registering the hook gave"
     split = [it for it in findings.graphs if " hook" in it.uncaptured]
-    if split:
-        native = sum(graph.native_calls for graph in findings.graphs)
+    if native := split and sum(graph.native_calls for graph in findings.graphs):
         outermost = min(split, key=lambda graph: len(graph.layer))
-        what = f"Remove hooks: {outermost.uncaptured} keeps {some([outermost.layer])} from being"
-        gain = _gain(findings, _between_calls(findings, native))
-        line = "handle.remove()  # the handle that registering the hook gave"
-        yield Advice(gain, "estimated", f"{what} one graph.", line)
+        what = (
+            f"Remove hooks: {outermost.uncaptured} splits the graph of {some([outermost.layer])}."
+        )
+        saved = (findings.outside_kernels or 0.0) * native / (native + 1)
+        yield Advice(_gain(findings, saved), "estimated", what, line)
+    elif tuned and _is_on_cpu(findings) and " hook" in (obstacle := Tree(model).obstacle()):
+        what = f"Remove hooks, and tune again: {obstacle} keeps the model from being a graph."
+        saved = findings.seconds - sum(row.total for row in findings.rows)
+        yield Advice(_gain(findings, saved), "at most", what, line)
+
+
+def _is_on_cpu(findings: Findings) -> bool:
+    return all(row.device in ("", "cpu") for row in findings.rows)
 
 
 def _torch_calls(findings: Findings) -> Iterator[Advice]:
     outside = {call.op for graph in findings.graphs for call in graph.torch_calls} - {*OPERATIONS}
     rows = [row for row in findings.rows if row.ran == STOCK and row.op in outside]
-    if rows:
-        rows.sort(key=lambda row: -row.total)
-        calls = sum(row.calls for row in rows)
+    rows.sort(key=lambda row: -row.total)
+    if (seconds := sum(row.total for row in rows)) > _WORTH_COMPILING:
         ops, layers = some(row.op for row in rows), some(row.layer for row in rows)
-        what = f"Compile the {counted(calls, 'call')} that torchplan has no kernel for: {ops}"
-        saved = sum(row.total for row in rows) + _between_calls(findings, calls)
-        yield Advice(_gain(findings, saved), "at most", f"{what}, in {layers}.", "model.compile()")
+        what = f"Try compiling the calls that torchplan has no kernel for: {ops}, in {layers}."
+        line = "compiled = torch.compile(model)  # time it: it may lose"
+        yield Advice(_gain(findings, seconds), "at most", what, line)
 
 
 def _batch(findings: Findings, estimates: Estimates) -> Iterator[Advice]:
     if saved := estimates.saved(BATCHED):
         saved += (findings.outside_kernels or 0.0) * (1 - 1 / TIMES_THE_BATCH)
-        what = f"Give {TIMES_THE_BATCH * estimates.batch} inputs to a call. The gain is for each."
-        line = f"model(torch.cat(inputs))  # {TIMES_THE_BATCH} like this one"
+        sizes = f"{TIMES_THE_BATCH * estimates.batch}, not {estimates.batch}"
+        what = f"Use a batch of {sizes}. The gain is for each item."
+        line = "model(torch.cat([x1, x2, x3, x4]))  # for each argument"
         yield Advice(_gain(findings, saved), "estimated", what, line)
 
 
@@ -87,8 +94,8 @@ def _threads(findings: Findings, runs: TrialRuns) -> Iterator[Advice]:
     now, *others = threads.counts()
     fewer = findings.seconds < _SHORT or now > _MANY_THREADS
     rivals = [it for it in others if it > now][:1] + [it for it in others if it < now][:fewer]
-    on_cpu = all(row.device in ("", "cpu") for row in findings.rows)
-    if rivals and on_cpu and findings.seconds < _LONG and findings.max_memory is None:
+    affordable = findings.seconds < _LONG and findings.max_memory is None
+    if rivals and affordable and _is_on_cpu(findings):
         runs.install(Observer())  # under which nothing is tuned, counted or warned of
         trials = threads.search(runs, "latency", [now, *rivals])
         best, present = trials[0], next(it for it in trials if it.threads == now)

@@ -133,7 +133,8 @@ def partition(graph: Graph, objection: Callable[[Node], str]) -> Partition:
 
     def own_reason(node: Node) -> str:
         if not (is_free(node) or node in found):
-            return "the executor has no such call"
+            form = " with these arguments" * readers.has_reader(node)
+            return f"the executor has no such call{form}"
         if node.meta.get(MUTATES) and not is_free(node):
             return "it writes to a tensor that is used elsewhere"
         return objection(node)

@@ -444,6 +444,10 @@ def read(node: Node, known: Mapping[Node, Any], trains: bool = False) -> Op | No
     return op if all(facts_of(node).shape or ()) else None
 
 
+def has_reader(node: Node) -> bool:
+    return node.target in _READERS
+
+
 def is_constant(node: Node, known: Mapping[Node, Any]) -> bool:
     facts = facts_of(node)
     if facts.written or not facts.ordinary or node.op == "placeholder":

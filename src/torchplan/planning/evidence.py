@@ -27,6 +27,7 @@ from torchplan.store.timing_store import DamagedStore, Key, Seconds, TimingStore
 _log = logging.getLogger("torchplan")
 _warned: set[Path] = set()
 _T = TypeVar("_T")
+_SURROUNDINGS = ("held_input", "hold_output", "fuse", "cold_weights")
 
 
 def _text(value: Any) -> str:
@@ -174,4 +175,10 @@ def _contrast(stored: Key, wanted: Key) -> list[str]:
     except (ValueError, TypeError):
         return ["a damaged key"]
     names = [name for name in sorted(then | now) if then.get(name) != now.get(name)]
-    return [f"{name} {then.get(name)} (now {now.get(name)})" for name in names] or ["no result"]
+    words = (
+        "other calls around it"
+        if name in _SURROUNDINGS
+        else f"{name} {then.get(name)} (now {now.get(name)})"
+        for name in names
+    )
+    return [*dict.fromkeys(words)] or ["no result"]

@@ -40,9 +40,9 @@ def costliest(group: Group) -> Row:
 def call_of(group: Group) -> str:
     """With the range of its sizes, and how many layers, sizes and calls there are."""
     row, sizes = group[0], [each.problem for each in group]
-    calls = sum(each.calls for each in group)
+    calls, direction = sum(each.calls for each in group), row.direction * (row.ran != "python")
     facts = [
-        " + ".join([f"{row.op} {row.direction} {grouping.spanned(sizes)}".rstrip(), *row.fused]),
+        " + ".join([f"{row.op} {direction} {grouping.spanned(sizes)}".rstrip(), *row.fused]),
         grouping.counted((each.layer for each in group), sizes),
         f"{calls} calls" if calls > len(group) else "",
         f"pinned to {row.pin}" if row.pin else "",

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from torchplan.common.grouping import Names, Traits, counted, grouped, spanned
-from torchplan.nouns.choice import Choice, ErrorBound, PlanData
+from torchplan.nouns.choice import Choice, ErrorBound, Pin, PlanData
 from torchplan.nouns.problem import Problem
 from torchplan.store.plan_file import natural_order
 
@@ -27,6 +27,10 @@ def _text(value: Any) -> str:
     if isinstance(value, Choice):
         name = f"{value.narrow} or {value.candidate}" if value.narrow else value.candidate
         return " +".join([name, *value.fuse]) + " (held)" * value.hold
+    if isinstance(value, tuple) and value and isinstance(value[0], Pin):
+        return ", ".join(
+            " ".join(filter(None, (it.op, it.direction, it.candidate))) for it in value
+        )
     if isinstance(value, ErrorBound):
         return str(value)
     return value if isinstance(value, str) else json.dumps(msgspec.to_builtins(value))

@@ -49,7 +49,7 @@ def why_stock(discovery: Discovery, racer: Racer) -> str:
         return f"the limits left {unraced} of {len(discovery.usages)} problems untimed"
     if best_loser(discovery):
         return "no candidate was clearly faster in any layer"
-    return "no other candidate was able, allowed and right (see torchplan.explain)"
+    return "every other candidate was unsupported, barred or wrong (explain says why)"
 
 
 def best_loser(discovery: Discovery) -> Loser | None:

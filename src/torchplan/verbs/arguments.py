@@ -4,13 +4,14 @@ import fnmatch
 import math
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any, get_args
+from typing import Any, cast, get_args
 
 import msgspec
 import torch
 from torch import nn
 
 from torchplan.candidates import OPERATIONS, is_known, known_names
+from torchplan.common.text import layer_label
 from torchplan.common.units import parse_size
 from torchplan.errors import UsageError, suggest
 from torchplan.nouns.choice import ErrorBound, OnMiss, Settings, WeightCheck
@@ -47,11 +48,12 @@ def threads(value: Any, has_examples: bool) -> tuple[int, Goal | None]:
         return torch.get_num_threads(), None
     if not has_examples:
         raise UsageError("threads is for timing a whole pass, and so needs an example.")
-    if isinstance(value, str):
-        return torch.get_num_threads(), _one_of(value, "threads", get_args(Goal))
+    if isinstance(value, str) and value in get_args(Goal):
+        return torch.get_num_threads(), cast(Goal, value)
     if type(value) is not int or not 1 <= value <= _MOST_THREADS:
         raise UsageError(
             f"threads must be from 1 to {_MOST_THREADS}, 'latency' or 'throughput', got {value!r}."
+            + suggest(str(value), get_args(Goal))
         )
     return value, None
 
@@ -68,7 +70,7 @@ def _one_of(value: object, what: str, allowed: tuple[str, ...]) -> Any:
 def candidate_name(given: object, extra: Iterable[str] = ()) -> str:
     if not isinstance(given, str):
         raise UsageError(f"A candidate is named by a string such as 'winograd', got {given!r}.")
-    name, known = normal_name(given), [*known_names(), *extra]
+    name, known = normal_name(given).removesuffix(".*"), [*known_names(), *extra]
     if name not in known and not is_known(name):
         variants = [each for each in known if each.endswith(f".{name}")]
         families = ", ".join(sorted({each.partition(".")[0] for each in known}))
@@ -175,6 +177,10 @@ def _matches(selector: object, modules: dict[str, nn.Module]) -> list[nn.Module]
         if selector in modules:
             return [modules[selector]]
         found = [m for name, m in modules.items() if fnmatch.fnmatchcase(name, selector.strip())]
+        if not found and "," in selector:  # several, as tables print them
+            return [m for part in selector.split(",") for m in _matches(part.strip(), modules)]
+        if not found and selector.strip() == layer_label(""):
+            return [modules[""]]
         examples = ", ".join(map(repr, list(modules)[1:6]))
         hint = "" if found else suggest(selector, modules) or f" Its names start with {examples}."
         complaint = f"No layer of the model matches {selector!r}.{hint}"

@@ -106,7 +106,10 @@ def _time_passes(runs: TrialRuns, recorder: Recorder) -> float:
 def _notes(model: nn.Module, capture: bool) -> list[str]:
     notes = [f"Our own kernels are off: {extension.missing}."] if extension.missing else []
     if not capture:
-        notes.append("No graph is captured: in tuning, none gained or the limits left no room.")
+        notes.append(
+            "No graph is captured: in tuning, none gained or the limits left no room. "
+            "Tuning again looks anew."
+        )
     if hidden := [name for name, module in model.named_modules() if private.is_compiled(module)]:
         notes.append(f"TorchScript or torch.compile hides what runs in {', '.join(hidden[:3])}.")
     return notes
