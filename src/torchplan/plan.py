@@ -73,7 +73,7 @@ def describe(data: PlanData, times: Times | None = None, with_bound: bool = True
     ]
     if times:
         lines.append(
-            "Times are for one call of each layer and size in the row, added up. They are blank where "
+            "Times add up one call of each layer and size in the row. They are blank where "
             "the store has none: fused, not raced, or timed on a busy machine."
         )
     elif times is not None and choices:

@@ -43,7 +43,7 @@ def test_a_larger_batch(monkeypatch):
     assert (
         "a batch of 8, not 2"
         in lines(model, torch.randn(2, 8))[
-            "model(torch.cat([x1, x2, x3, x4]))  # for each argument"
+            "model(torch.cat((x1, x2, x3, x4)))  # for each argument"
         ]["what"]
     )
     assert not lines(model, torch.randn(8, 8))

@@ -68,7 +68,7 @@ def _warn_of_misses(rows: list[dict[str, Any]]) -> None:
 @click.option(
     "--peers",
     metavar="NAMES",
-    help="Some of eager, channels_last, compile, onnxruntime, onnxruntime-fused (with its optimizer "
+    help="Some of eager, channels_last, compile, onnxruntime, onnxruntime-fused (optimized "
     "for transformers), openvino and ncnn, with commas between. By default, all.",
 )
 @click.option("--rounds", type=click.IntRange(1, 1000), default=7, show_default=True)

@@ -86,7 +86,7 @@ def _batch(findings: Findings, estimates: Estimates) -> Iterator[Advice]:
         saved += (findings.outside_kernels or 0.0) * (1 - 1 / TIMES_THE_BATCH)
         sizes = f"{TIMES_THE_BATCH * estimates.batch}, not {estimates.batch}"
         what = f"Use a batch of {sizes}. The gain is for each item."
-        line = "model(torch.cat([x1, x2, x3, x4]))  # for each argument"
+        line = "model(torch.cat((x1, x2, x3, x4)))  # for each argument"
         yield Advice(_gain(findings, saved), "estimated", what, line)
 
 
