@@ -11,7 +11,7 @@ TOLERANCE = 1e-3  # on Whisper, rounding alone brings every peer close to 1e-4
 
 
 def _is_right(result: Result) -> bool:
-    return result.status == "ok" and result.difference < TOLERANCE
+    return result.status == "ok" and (result.difference or 0) < TOLERANCE
 
 
 def cells(results: Mapping[str, Result], peers: Sequence[str], rivals: Sequence[str]) -> list[str]:

@@ -33,7 +33,7 @@ def _update_tables(only: tuple[str, ...]) -> None:
     """One at a time, so that an interrupted run keeps what it has measured."""
     page = manual.DOCS / "performance.md"
     for command, _ in _TABLE.findall(page.read_text()):
-        if not only or command in only or command.partition(".")[0] in only:
+        if not only or {command, command.partition(".")[0]} & {*only}:
             click.echo(f"Running {command}", err=True)
             click.echo(printed := _benchmark(command).strip())
             before, rest = page.read_text().split(start := f"<!-- {command} -->\n")

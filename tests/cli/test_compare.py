@@ -65,3 +65,11 @@ def test_each_runtime_gives_eagers_answers(name):
     with torch._inductor.config.patch(freezing=False):
         found = comparison.compare(task, task.model, {name: PEERS[name]}, 1)[name]
     assert found.status == "ok" and found.difference < 1e-4
+
+
+def test_a_peer_with_its_own_generator_is_not_called_wrong_for_its_masks():
+    peer = Peer(lambda task, _: lambda: task.model(x), has_own_generator=True)
+    for rate, expected in ((0.5, None), (0.0, 0.0)):
+        model, x = torch.nn.Sequential(conv(), torch.nn.Dropout(rate)), image()
+        found = comparison.compare(Task(model, Call((x,)), trains=True), model, {"it": peer}, 1)
+        assert found["it"].difference == expected and found["torchplan"].difference == 0

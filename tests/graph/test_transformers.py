@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 import transformers
 from fusing import assert_like_stock, captured, graphs, instructions
-from support import Call, assert_close, tune_regardless
+from support import CACHE, Call, assert_close, tune_regardless
 from torch import Tensor, nn
 
 import torchplan
@@ -132,7 +132,7 @@ def test_generation_is_a_program_for_the_prompt_and_one_for_the_steps(make, batc
 def test_a_decoder_block_is_nine_instructions_and_two_small_copies():
     model, _ = captured(llama())
     cache = model(**tokens(1, 4)).past_key_values
-    names = instructions(lambda: model(torch.tensor([[3]]), cache=cache))
+    names = instructions(lambda: model(torch.tensor([[3]]), **{CACHE: cache}))
     attention = ["linear+linear+linear", "rotate", "rotate", "copy", "copy"]
     rest = ["scaled_dot_product_attention", "linear", "rms_norm", "linear+linear", "linear"]
     assert names[-13:-2] == ["rms_norm", *attention, *rest]
@@ -157,7 +157,7 @@ class TestCaches:
 
     def step(self, models, caches):
         ids = torch.randint(50, (2, 1))
-        logits = (it(ids, cache=own).logits for it, own in zip(models, caches, strict=True))
+        logits = (it(ids, **{CACHE: own}).logits for it, own in zip(models, caches, strict=True))
         assert_close(*logits)
         assert_close(*([(it.keys, it.values) for it in cache.layers] for cache in caches))
 

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from fusing import assert_like_stock, captured, graphs, instructions
 from graph.test_transformers import bert, llama, tokens
-from support import Call, assert_close, rows, tune_regardless
+from support import CACHE, Call, assert_close, rows, tune_regardless
 from torch import nn
 
 import torchplan
@@ -93,7 +93,7 @@ def test_a_transformer_is_one_program(dtype, make):
         caches = [it.past_key_values for it in (actual, expected)]
         assert {it.keys.dtype for it in caches[0].layers} == {dtype}
         ids = torch.randint(50, (2, 1))
-        steps = (it(ids, cache=own)[0] for it, own in zip((model, stock), caches, strict=True))
+        steps = (it(ids, **{CACHE: own})[0] for it, own in zip((model, stock), caches, strict=True))
         assert_close(*steps, 2e-2 if dtype is torch.bfloat16 else 4e-3)
 
 

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from torchplan.comparing.comparison import Result
     from torchplan.comparing.peers import Peer
 
+_UNMEASURED = {None: "other random numbers", math.inf: "other answers"}
+
 
 def _picked(text: str | None) -> dict[str, "Peer"]:
     from torchplan.comparing.peers import PEERS
@@ -38,7 +40,7 @@ def _lines(results: dict[str, "Result"], asked: bool) -> Iterator[str]:
     rows = [("runtime", "time", "time / torchplan's", "difference from eager")]
     for name, it in sorted(results.items(), key=lambda it: it[1].seconds or 0):
         if it.seconds and ours.seconds:
-            error = "other answers" if it.difference == math.inf else f"{it.difference:.0e}"
+            error = _UNMEASURED.get(it.difference) or f"{it.difference:.0e}"
             rows.append(
                 (name, format_seconds(it.seconds), f"{it.seconds / ours.seconds:.2f}x", error)
             )

@@ -22,7 +22,7 @@ class Result(msgspec.Struct):
     status: Literal["ok", "not installed", "does not apply", "failed"] = "ok"
     reason: str = ""
     seconds: float | None = None  # the median, for one call
-    difference: float | None = None  # from eager's outputs, as a share of the largest
+    difference: float | None = None  # from eager, as a share of the largest output, if comparable
 
 
 def compare(
@@ -35,7 +35,9 @@ def compare(
 ) -> dict[str, Result]:
     """`task` has the stock model. A folder for `exports` keeps the converted ones."""
     with torch.set_grad_enabled(task.trains), tempfile.TemporaryDirectory() as scratch:
+        unused = torch.manual_seed(0).get_state()
         expected = outputs_of(task.runner()())
+        draws = not unused.equal(torch.get_rng_state())
         runners = {OURS: task._replace(model=tuned).runner()}
         results = {OURS: Result(difference=difference(outputs_of(runners[OURS]()), expected))}
         for name, peer in peers.items():
@@ -47,8 +49,12 @@ def compare(
                 progress(f"Setting up {name}")
                 try:
                     run: Runner = peer.make(task, (exports or Path(scratch)) / name)
-                    results[name] = Result(difference=difference(outputs_of(run()), expected))
-                    runners[name] = run
+                    error = difference(outputs_of(run()), expected)
+                    comparable = not (draws and peer.has_own_generator)
+                    results[name], runners[name] = (
+                        Result(difference=error if comparable else None),
+                        run,
+                    )
                 except Exception as error:
                     results[name] = Result("failed", summarize(error))
         progress("Timing")

@@ -67,6 +67,7 @@ class Peer(NamedTuple):
     make: Callable[[Task, Path], Runner]
     unfit: Callable[[Task], str] = lambda _: ""
     packages: tuple[str, ...] = ()
+    has_own_generator: bool = False  # so that its dropout has other masks
 
     def missing(self) -> list[str]:
         return [it for it in self.packages if importlib.util.find_spec(it) is None]
@@ -78,7 +79,7 @@ PEERS = {
         lambda task, _: _copy_in_channels_last(task).runner(),
         lambda task: "it is for images" * (not _has_images(task)),
     ),
-    "compile": Peer(_compiled),
+    "compile": Peer(_compiled, has_own_generator=True),
     "onnxruntime": Peer(exporters.onnx_runtime, _unfit_to_export, ("onnx", "onnxruntime")),
     "onnxruntime-fused": Peer(
         exporters.onnx_runtime_fused, _unfit_to_fuse, ("onnx", "onnxruntime")
