@@ -119,7 +119,7 @@ def _summary(group: Group, names: Names, width: int) -> Iterator[str]:
 
 def _shared_name(trial: Trial, row: Row) -> str:
     """That of its widest family whose members all fare alike."""
-    words = trial.name.split(".")
+    words = trial.name.split(".")[: 2 if trial.status == "ok" else None]  # engines stay whole
     for family in (".".join(words[:count]) for count in range(1, len(words))):
         kin = [it for it in row.candidates if belongs(it.name, family)]
         if kin[1:] and len({*map(summary_of, kin)}) == 1 and not belongs(row.ran, family):
