@@ -16,8 +16,6 @@ import torchplan
 from torchplan.common.trees import tensors_in
 from torchplan.tuning import model_check
 
-# transformers has renamed this argument, and older Pythons get an older release.
-CACHE = "past_key_values" if sys.version_info < (3, 11) else "cache"
 RELEASED = Path(__file__).with_name("released")
 
 

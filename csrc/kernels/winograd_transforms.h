@@ -14,13 +14,13 @@ namespace torchplan::TORCHPLAN_ISA {
 // Every power and product of these is exact in float32. Pairs close to reciprocal keep the
 // transforms' entries near one, and so the rounding error small.
 template <int Pairs>
-constexpr double kPoints[Pairs] = {};
+inline constexpr double kPoints[Pairs] = {};
 template <>
-constexpr double kPoints<1>[] = {1};
+inline constexpr double kPoints<1>[] = {1};
 template <>
-constexpr double kPoints<2>[] = {0.625, 1.5};
+inline constexpr double kPoints<2>[] = {0.625, 1.5};
 template <>
-constexpr double kPoints<3>[] = {0.5, 1, 2};
+inline constexpr double kPoints<3>[] = {0.5, 1, 2};
 
 // Inputs lie kStride apart, and make kSide points. The filter makes kFilters, and its last serves
 // all the points from there on.

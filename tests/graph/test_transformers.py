@@ -1,17 +1,21 @@
 """Transformers as programs: what stays outside them, other lengths, and caches."""
 
 import copy
+import inspect
 
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from fusing import assert_like_stock, captured, graphs, instructions
-from support import CACHE, Call, assert_close, tune_regardless
+from support import Call, assert_close, tune_regardless
 from torch import Tensor, nn
 
 import torchplan
 
+# transformers has renamed this argument.
+_ARGUMENTS = inspect.signature(transformers.LlamaForCausalLM.forward).parameters
+CACHE = "cache" if "cache" in _ARGUMENTS else "past_key_values"
 _SMALL = {"vocab_size": 50, "hidden_size": 48, "num_hidden_layers": 2, "num_attention_heads": 6}
 _TOKENS = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
 

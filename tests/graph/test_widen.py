@@ -4,8 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from fusing import assert_like_stock, captured, graphs, instructions
-from graph.test_transformers import bert, llama, tokens
-from support import CACHE, Call, assert_close, rows, tune_regardless
+from graph.test_transformers import CACHE, bert, llama, tokens
+from support import Call, assert_close, rows, tune_regardless
 from torch import nn
 
 import torchplan

@@ -15,8 +15,10 @@ from torch import nn
 
 import torchplan
 from torchplan.attaching.attach import dispatcher_of
+from torchplan.common import accuracy
 from torchplan.native import private
 from torchplan.planning import bench
+from torchplan.tuning.memory_tracker import MemoryTracker
 
 
 def wide():
@@ -39,6 +41,14 @@ def test_the_smallest_limit_that_the_error_names_works_and_no_smaller_one(traini
         torchplan.tune(model, x, max_memory=least - 1)
     assert torchplan.tune(model, x, max_memory=least).outcome.peak <= least
     assert_close(model(x), stock(x))
+
+
+def test_judging_results_makes_no_copy_of_them():
+    actual = torch.randn(16, 1 << 18)
+    expected, tracker = actual.double(), MemoryTracker(1 << 30, 0)
+    with tracker.keeping():
+        assert accuracy.joint_error([actual], [expected]) == 0
+    assert 0 < tracker.peak < expected.nbytes / 2
 
 
 def test_memory_goes_where_it_buys_the_most_time(registered, monkeypatch):

@@ -47,7 +47,7 @@ class _Validated(NamedTuple):
     guard: Any
     all_flags: list[Any]  # a new plan gives each dispatcher a new one
     run: Callable[..., Any] | None = None  # the graph, on its weights and its other inputs
-    function: Function | None = None  # what stands for the forward method
+    function: Function | None = None  # `forward` as Dynamo has rewritten it, to call `run`
     weights: tuple[Tensor, ...] = ()  # in training, with whether each has a gradient
     tracked: tuple[bool, ...] = ()
 
@@ -174,7 +174,7 @@ class Graphs:
         if layer.observer:
             layer.observer.entered(layer, found.reason)
         if found.function:
-            return _run(functools.partial(found.function, module), args, kwargs, self._trains)
+            return _run_graph(functools.partial(found.function, module), args, kwargs, self._trains)
         turns.end()
         if not found.just_failed:
             return by_layer(module, args, kwargs)
@@ -222,7 +222,8 @@ class Graphs:
         return refusal.reason
 
 
-def _run(graph: Callable[[Any, Any], Any], args: Any, kwargs: Any, trains: bool) -> Any:
+def _run_graph(graph: Callable[[Any, Any], Any], args: Any, kwargs: Any, trains: bool) -> Any:
+    """Calls `graph`. At the end of the outermost region, held results get stock's layout."""
     try:
         return graph(args, kwargs) if current_region() else in_new_region(graph, args, kwargs)
     except BaseException:

@@ -1,9 +1,7 @@
 """torchplan compare."""
 
-import contextlib
 import copy
 import math
-import sys
 import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -93,7 +91,7 @@ def compare(
         raise UsageError("--max-error is for tuning, and --plan is tuned already. Give one.")
     picked = _picked(peers)
     model, examples = options.load(**loading)
-    with contextlib.redirect_stdout(sys.stderr):
+    with options.output_to_stderr():
         try:
             tuned = copy.deepcopy(model)
         except Exception as error:

@@ -100,8 +100,9 @@ def joint_error(actual: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     """The largest relative error among tensors that are computed together."""
     if len(actual) != len(expected):
         return math.inf
-    floats = [t for t in expected if t.numel() and t.is_floating_point()]
-    sizes = [float(t.detach().nan_to_num(0, 0, 0).abs().max()) for t in floats]
+    floats = [t.detach() for t in expected if t.numel() and t.is_floating_point()]
+    pieces = (piece for t in floats for piece, _ in _pieces(t, t))
+    sizes = (float(piece.nan_to_num(0, 0, 0).abs().max()) for piece in pieces)
     floor = _NOISE_FLOOR * max(sizes, default=0.0)
     pairs = zip(actual, expected, strict=True)
     return max((relative_error(*pair, floor) for pair in pairs), default=0.0)

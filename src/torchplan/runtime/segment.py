@@ -37,7 +37,7 @@ _DRIFT, _NEVER_RIGHT = 10, 0.5  # the same in narrow formats, in multiples of th
 _log = logging.getLogger("torchplan")
 _may_attend = torch.backends.cuda.flash_sdp_enabled  # which holds for the CPU too
 
-Runner = Callable[..., Any]
+Runner = Callable[..., Any]  # for a program, `_Bound._run` at one size
 
 
 class _Made(NamedTuple):

@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
+import msgspec
 import torch
 
+from torchplan.errors import UsageError
 from torchplan.native import system
-from torchplan.nouns.outcome import ThreadTrial
+from torchplan.nouns.outcome import Outcome, ThreadTrial
 from torchplan.tuning.trial_runs import TrialRuns
 
 Goal = Literal["latency", "throughput"]
@@ -96,3 +98,19 @@ def search(runs: TrialRuns, goal: Goal, among: Iterable[int]) -> list[ThreadTria
     first = next(iter(samples))
     order = sorted(samples, key=lambda it: cost(it) * (1 if it == first else _LEAST_GAIN))
     return [ThreadTrial(it, workers[it], statistics.median(samples[it])) for it in order]
+
+
+def tune_for(
+    goal: Goal, runs: TrialRuns, tuning: Callable[[float], Outcome], deadline: float
+) -> Outcome:
+    """Thread counts are compared on tuned kernels, which are then tuned again for the best."""
+    if goal == "throughput" and runs.backward:
+        raise UsageError("threads='throughput' is for inference. Use 'latency', or model.eval().")
+    started, (now, *others) = time.perf_counter(), counts()
+    outcome = tuning(started + (deadline - started) / 3)
+    trials = search(runs, goal, [now, *others])
+    if trials[0].threads != now:
+        with using(trials[0].threads):
+            outcome = tuning(deadline)
+    seconds = time.perf_counter() - started
+    return msgspec.structs.replace(outcome, threads=(*trials,), tuning=seconds)

@@ -15,11 +15,10 @@ from torchplan.common.units import parse_size
 from torchplan.errors import PlanWarning, UsageError
 from torchplan.native import extension
 from torchplan.nouns.choice import ErrorBound, OnMiss, WeightCheck
-from torchplan.nouns.outcome import Outcome
 from torchplan.plan import Plan
 from torchplan.tuning import tuner
-from torchplan.tuning.threads import Goal, counts, search, using
-from torchplan.tuning.trial_runs import TrialRuns, trial_runs
+from torchplan.tuning.threads import Goal, tune_for, using
+from torchplan.tuning.trial_runs import trial_runs
 from torchplan.verbs import arguments
 from torchplan.verbs.plans import snapshot
 
@@ -95,28 +94,12 @@ def tune(
         if examples:
             with trial_runs(model, layers, examples, backward) as runs:
                 tuning = functools.partial(tuner.tune, runs, progress or (lambda *_: None), metric)
-                outcome = _searching(runs, tuning, goal, deadline) if goal else tuning(deadline)
+                outcome = tune_for(goal, runs, tuning, deadline) if goal else tuning(deadline)
         root.metric = metric
     if outcome:
         logging.getLogger("torchplan").info("Tuned %s: %s", type(model).__name__, outcome)
     with using(outcome.threads[0].threads if outcome and goal else count):
         return snapshot(model, outcome)
-
-
-def _searching(
-    runs: TrialRuns, tuning: Callable[[float], Outcome], goal: Goal, deadline: float
-) -> Outcome:
-    """Thread counts are compared on tuned kernels, which are then tuned again for the best."""
-    if goal == "throughput" and runs.backward:
-        raise UsageError("threads='throughput' is for inference. Use 'latency', or model.eval().")
-    started, (now, *others) = time.perf_counter(), counts()
-    outcome = tuning(started + (deadline - started) / 3)
-    trials = search(runs, goal, [now, *others])
-    if trials[0].threads != now:
-        with using(trials[0].threads):
-            outcome = tuning(deadline)
-    seconds = time.perf_counter() - started
-    return msgspec.structs.replace(outcome, threads=(*trials,), tuning=seconds)
 
 
 def _replace_bound(layers: installation.Layers, bound: ErrorBound | None) -> None:
