@@ -90,7 +90,7 @@ def main(
     transformers.logging.disable_progress_bar()
     warnings.simplefilter("always", torchplan.PlanWarning)
     print(f"{Machine.here()}. Speed is over that of the best peer in float32.\n")
-    harness.print_header(["work", "on", "ms", "speed", "error", "score", ""])
+    harness.print_header(["work", "on", "ms", "speed", "error", "score", "narrowed layers"])
     with contextlib.nullcontext(exports) if exports else tempfile.TemporaryDirectory() as folder:
         for name in work:
             _print_rows(name, budgets, match, Path(folder), rounds)

@@ -1,7 +1,9 @@
 """The rows of precision.py: a pretrained model, real inputs, its task's score, and its peers."""
 
+import contextlib
 import functools
 import logging
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,7 +94,8 @@ def _openvino_int8(
         graph = library.Core().read_model(into / "float/model.xml")
         data = nncf.Dataset([[x.numpy() for x in it.values()] for it in examples])
         kind = nncf.ModelType.TRANSFORMER if transformer else None
-        narrow = nncf.quantize(graph, data, model_type=kind, subset_size=len(examples))
+        with contextlib.redirect_stdout(sys.stderr):  # its progress bars
+            narrow = nncf.quantize(graph, data, model_type=kind, subset_size=len(examples))
         library.save_model(narrow, into / "model.xml", compress_to_fp16=False)
 
     return exporters.on_openvino(converted(folder, convert) / "model.xml", [*inputs.values()])
@@ -112,10 +115,11 @@ def _peers(
 ) -> list[dict[str, Peer]]:
     full = {"onnxruntime": onnx, "openvino": openvino, **more}
     narrow = {
-        "onnxruntime int8": functools.partial(_onnx_int8, onnx),
         "openvino int8": functools.partial(_openvino_int8, openvino, examples, transformer),
         "openvino bfloat16": functools.partial(_openvino_bfloat16, openvino),
     }
+    if transformer:  # its dynamic quantization is not meant for convolutions
+        narrow["onnxruntime int8"] = functools.partial(_onnx_int8, onnx)
     return [
         {name: _feeding(it, examples[0]) for name, it in each.items()} for each in (full, narrow)
     ]
