@@ -126,6 +126,7 @@ def _in_own_process(
 def run(jobs: Sequence[Job], modules: Sequence[str]) -> Iterator[list[Result]]:
     """The results of each job, in order. `modules` register candidates when they are imported."""
     deadline, context = time.monotonic() + SECONDS, multiprocessing.get_context("forkserver")
+    sys.warnoptions.append("ignore:Failed to initialize NumPy")  # which the server inherits
     context.set_forkserver_preload([__name__, "torch._dynamo"])
     at_once = min(max((os.cpu_count() or 1) // _THREADS, 1), _MOST_JOBS)
     with ThreadPoolExecutor(at_once) as pool:
