@@ -41,14 +41,19 @@ class Pass {
  private:
   // What one chunk needs.
   struct Scratch {
-    float *input, *grad, *weight_gradient, *panels, *kernel;
+    float *input, *grad, *weight_gradient, *kernel;
     Threads threads;
   };
 
   Scratch scratch_in(Space&) const;
-  bool packs_by_panel() const {
-    return layer_.packs && conv_.kernel && conv_.kernel->panel_size && conv_.schedule.shared &&
-           chunks_.count == 1;
+  // Filters are packed first if chunks share them. Otherwise `convolve` packs them, whole or by
+  // panel, in front of its kernel's workspace, and the weights' gradient has used that room before.
+  bool packs_first() const { return layer_.packs && conv_.kernel && chunks_.count > 1; }
+  bool packs_by_panel() const { return conv_.kernel->panel_size && conv_.schedule.shared; }
+  Index own_filter_floats() const {
+    if (!layer_.packs || packs_first()) return 0;
+    return stagger(packs_by_panel() ? threads_.count * conv_.kernel->panel_size(conv_.shape)
+                                    : conv_.kernel->packed_size(conv_.shape));
   }
   LayerNorm norm(Index pixels) const {
     return {pixels, out_.channels,         factors_,
@@ -120,13 +125,13 @@ Pass::Pass(const FusedLayer& layer, const FusedOperands& operands, bool backward
     known = chunk.units;
     most_in_ = max(most_in_, in_.pixels_of(chunk.in).size() * in_.channels);
     most_out_ = max(most_out_, out_.pixels_of(chunk.out).size() * out_.channels);
-    const auto fit = [&](const auto& it) {
+    const auto fit = [&](const auto& it, Index before) {
       const Index floats = it.kernel->workspace_size(chunks_.shape_for(it.shape, chunk),
                                                      it.schedule, is_parallel_ ? 1 : threads.count);
-      most_for_kernels_ = max(most_for_kernels_, floats);
+      most_for_kernels_ = max(most_for_kernels_, before + floats);
     };
-    if (conv_.kernel) fit(conv_);
-    if (weights_) fit(layer.grad_weight);
+    if (conv_.kernel) fit(conv_, own_filter_floats());
+    if (weights_) fit(layer.grad_weight, 0);
   }
   const Index widest = max(in_.stride(), out_.stride()) + kPointwiseSlack;
   for (float** vector : {&scale_, &shift_, &centre_, &factors_, &terms_, &slopes_})
@@ -135,8 +140,7 @@ Pass::Pass(const FusedLayer& layer, const FusedOperands& operands, bool backward
   in_sums_ = shared_.take(in_.count() * kSumRows * in_.stride());
   out_sums_ = shared_.take(out_.count() * kSumRows * out_.stride());
   weight_sums_ = shared_.take((chunks_.splits - 1) * stagger(weights_));
-  const bool packs = layer.packs && conv_.kernel && !packs_by_panel();
-  packed_ = shared_.take(packs ? conv_.kernel->packed_size(conv_.shape) : 0);
+  packed_ = shared_.take(packs_first() ? conv_.kernel->packed_size(conv_.shape) : 0);
   Space counter = {};
   scratch_in(counter);
   scratch_size_ = counter.used;
@@ -147,9 +151,7 @@ Pass::Scratch Pass::scratch_in(Space& space) const {
   const Threads threads = is_parallel_ ? kAlone : threads_;
   return {space.take(has_kernel && layer_.has_prologue ? most_in_ : 0),
           space.take(backward_ && has_kernel ? most_out_ : 0),
-          space.take(chunks_.count > chunks_.splits ? weights_ : 0),
-          space.take(packs_by_panel() ? threads.count * conv_.kernel->panel_size(conv_.shape) : 0),
-          space.take(most_for_kernels_),
+          space.take(chunks_.count > chunks_.splits ? weights_ : 0), space.take(most_for_kernels_),
           threads};
 }
 
@@ -233,17 +235,21 @@ void Pass::convolve(const Chunk& chunk, const float* from, float* to,
                     const Scratch& scratch) const {
   const Pointwise step = {factors_, terms_, Activation::kClamp, -__builtin_inff(),
                           __builtin_inff()};
-  conv_.kernel->run(
-      chunks_.shape_for(conv_.shape, chunk), conv_.schedule,
-      {from, true, nullptr, layer_.packs ? packed_ : given_.weight, step, nullptr, to, true,
-       scratch.kernel, packs_by_panel() ? &operands_.filters : nullptr, scratch.panels},
-      scratch.threads);
+  ConvOperands operands = {from,    true, nullptr, packs_first() ? packed_ : given_.weight, step,
+                           nullptr, to,   true,    scratch.kernel + own_filter_floats()};
+  if (own_filter_floats() && packs_by_panel()) {
+    operands.filters = &operands_.filters, operands.panels = scratch.kernel;
+  } else if (own_filter_floats()) {
+    conv_.kernel->pack(conv_.shape, operands_.filters, scratch.kernel, scratch.threads);
+    operands.packed = scratch.kernel;
+  }
+  conv_.kernel->run(chunks_.shape_for(conv_.shape, chunk), conv_.schedule, operands,
+                    scratch.threads);
 }
 
 void Pass::forward(RunningMoments running) {
   set_up();
-  if (conv_.kernel && layer_.packs && !packs_by_panel())
-    conv_.kernel->pack(conv_.shape, operands_.filters, packed_, threads_);
+  if (packs_first()) conv_.kernel->pack(conv_.shape, operands_.filters, packed_, threads_);
   for_each_chunk([&](const Chunk& chunk, Index, bool, const Scratch& scratch) {
     const Range pixels = out_.pixels_of(chunk.out);
     float* output = operands_.output + pixels.begin * out_.channels;
@@ -381,7 +387,7 @@ void Pass::backward(const FusedGradients& grads) {
       if (!by_image) store(slopes_ + c, 2 * each * load_up_to(from + channels, count));
     });
   }
-  if (grads.wanted.input && conv_.kernel && layer_.packs && !packs_by_panel())
+  if (grads.wanted.input && packs_first())
     conv_.kernel->pack(conv_.shape, operands_.filters, packed_, threads_);
   for_each_chunk([&](const Chunk& chunk, Index split, bool first, const Scratch& scratch) {
     float* sums = split ? weight_sums_ + (split - 1) * stagger(weights_) : grads.wanted.weight;

@@ -19,6 +19,9 @@ struct Partials {
   Index floats() const { return splits * split_floats(); }
 
   void reduce(float* sums, float* gradient, bool channels_last, Threads) const;
+  // Puts the finished sums [tap][some in channels] of one out channel into the gradient.
+  void write(const float* sums, Index stride, Index out, Range some, float* gradient,
+             bool channels_last) const;
 };
 
 }  // namespace torchplan::TORCHPLAN_ISA

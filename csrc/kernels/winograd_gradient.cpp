@@ -25,13 +25,14 @@ class WinogradGradient {
  public:
   static Index workspace_size(const ConvShape& shape, Schedule schedule, int threads) {
     const WinogradGradient plan(shape, schedule, {});
-    return plan.partials_.floats() + plan.shared_floats() + threads * plan.private_floats();
+    return plan.sum_floats() + plan.shared_floats() + threads * plan.private_floats();
   }
 
   static void run(const ConvShape& shape, Schedule schedule, const GradientOperands& operands,
                   Threads threads) {
     const WinogradGradient plan(shape, schedule, operands);
     schedule.shared ? plan.run_shared(threads) : plan.run_apart(threads);
+    if (plan.is_one_block()) return;
     plan.partials_.reduce(operands.workspace, operands.gradient, operands.gradient_channels_last,
                           threads);
   }
@@ -39,6 +40,8 @@ class WinogradGradient {
  private:
   WinogradGradient(const ConvShape& shape, Schedule schedule, const GradientOperands& operands)
       : workspace_(operands.workspace),
+        gradient_(operands.gradient),
+        channels_last_(operands.gradient_channels_last),
         shared_(schedule.shared),
         inputs_{{shape.batch, shape.output},
                 {operands.input, operands.input_channels_last, nullptr, shape.input,
@@ -62,13 +65,17 @@ class WinogradGradient {
         partials_(shape.out_channels, Down::kTaps * 3, shape.in_channels,
                   round_up(shape.in_channels, kLanes), shared_ ? 1 : ceil_div(tiles_, block_), 1) {}
 
+  // Then nothing is added up, and each result goes straight into the gradient.
+  bool is_one_block() const { return block_ == tiles_; }
+
   // The workspace is [partial sums][shared tiles], then for each worker [window][products][tiles].
+  Index sum_floats() const { return is_one_block() ? 0 : partials_.floats(); }
   Index shared_floats() const { return shared_ ? kTilePoints * point_stride_ : 0; }
   Index private_floats() const {
     return Inputs::kWindowFloats + kTilePoints * (kProductStride + (shared_ ? 0 : point_stride_));
   }
   float* scratch_of(Index worker) const {
-    return workspace_ + partials_.floats() + shared_floats() + worker * private_floats();
+    return workspace_ + sum_floats() + shared_floats() + worker * private_floats();
   }
 
   // Each thread takes a split through all three steps.
@@ -91,7 +98,7 @@ class WinogradGradient {
 
   // All threads transform a block, then divide the gradient.
   void run_shared(Threads threads) const {
-    float* transformed = workspace_ + partials_.floats();
+    float* transformed = workspace_ + sum_floats();
     const Index blocks = ceil_div(tiles_, block_);
     for (Index index = 0; index < blocks; ++index) {
       const Range block = part({0, tiles_}, index, blocks);
@@ -129,25 +136,29 @@ class WinogradGradient {
                           outs.size(), {transformed + ins.begin, in_stride_}, ins.size(), tiles,
                           {products + point * kProductStride, kPanelWidth}, false);
     }
-    float* sums = workspace_ + split * partials_.split_floats() + ins.begin;
+    alignas(64) float own[Down::kTaps * 3 * kPanelWidth];
+    const bool finishes = is_one_block();
+    const Index stride = finishes ? kPanelWidth : partials_.tap_stride;
+    const Index first = split * partials_.split_floats() + ins.begin;
     for (Index out = outs.begin; out < outs.end; ++out, products += kPanelWidth) {
+      float* sums = finishes ? own : workspace_ + first + out * partials_.row_stride;
       for (Index in = 0; in < ins.size(); in += kLanes) {
-        float* taps = sums + out * partials_.row_stride + in;
         // Points are read in memory order, so the result comes out transposed.
         transform_tile<Across::collect, Down::collect>(
             [&](int j, int i) {
               return load(products + (i * Across::kSide + j) * kProductStride + in);
             },
             [&](int column, int row, Vec value) {
-              float* to = taps + (3 * row + column) * partials_.tap_stride;
+              float* to = sums + (3 * row + column) * stride + in;
               store(to, adds ? load(to) + value : value);
             });
       }
+      if (finishes) partials_.write(own, stride, out, ins, gradient_, channels_last_);
     }
   }
 
-  float* const workspace_;
-  const bool shared_;
+  float *const workspace_, *const gradient_;
+  const bool channels_last_, shared_;
   const Inputs inputs_;
   const Grads grads_;
   const Index tiles_, block_, in_stride_, out_stride_, in_chunks_, chunks_, panels_, slices_;

@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import torchplan
+from torchplan.planning.bench import Bench
 from torchplan.runtime.channels_last import ChannelsLast
 
 
@@ -202,3 +203,10 @@ def test_a_kept_result_of_batch_norm_gets_its_whole_gradient():
     torchplan.pin(model, "norm", "simd")
     trained_held(model, x)
     assert_close(*(torch.autograd.grad(it(x).square().sum(), it.kept) for it in (model, stock)))
+
+
+def test_pooling_that_is_as_fast_as_stocks_wins_by_not_saving_its_input(monkeypatch):
+    monkeypatch.setattr(Bench, "time", lambda *_: 1e-4)
+    model, x = nn.MaxPool2d(2), torch.randn(4, 16, 64, 64, requires_grad=True)
+    tune_regardless(model, x)
+    assert [it.shape for it in model(x).grad_fn.saved_tensors] == [(4, 16, 32, 32)]

@@ -32,7 +32,7 @@ class Trial(msgspec.Struct):
     packed: int = 0  # bytes of weights, kept in the kernel's own form
     deterministic: bool | None = None
     seconds: float | None = None
-    penalty: float = 0.0  # seconds that it costs besides: for cutting a program, or a GPU's host
+    penalty: float = 0.0  # seconds that it costs besides: a cut program, a GPU's host, memory
     error: float | None = None  # against float64, as a share of the largest output
     notes: list[str] = []
 

@@ -57,6 +57,7 @@ def race(
         joins = candidate.fuses or (candidate.native and OPERATIONS[problem.op].kind in _JOINING)
         trial.penalty = _cost_of_a_cut(problem) * (bench.conditions.in_graph and not joins)
         trial.penalty += _HOST * (problem.device != "cpu" and candidate.name != STOCK)
+        trial.penalty += _cost_of_saving(problem) * (candidate.name == STOCK)
     stock, stocks = everyone[0]
     if stocks.status == "ok" and (stocks.seconds or 0) < _AFFORDABLE:
         bench.check(stock, stocks)
@@ -82,6 +83,14 @@ def _cost_of_a_cut(problem: Problem) -> float:
         tensors = (problem.input, getattr(problem, "output", ()))
         return 10 * _CUT + 2 * _CUT_BYTE * problem.itemsize * sum(map(math.prod, tensors))
     return _CUT + _CUT_BYTE * problem.itemsize * math.prod(problem.input)
+
+
+def _cost_of_saving(problem: Problem) -> float:
+    """Stock's pooling keeps its input for the backward pass, which needs only the sizes."""
+    saves = problem.direction == "grad_input" and OPERATIONS[problem.op].kind == "pool"
+    if not (saves and problem.device == "cpu"):
+        return 0.0
+    return _CUT_BYTE * problem.itemsize * math.prod(problem.input)
 
 
 def _overrule_stock(bench: Bench, entrants: list[Entrant], stock: Trial) -> None:
