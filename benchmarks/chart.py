@@ -8,7 +8,7 @@ from manual import DOCS
 PANELS = (
     ("models.py", "Images: over the fastest exporter", "best exporter"),
     ("language.py --work all", "Transformers: over the fastest peer", "best peer"),
-    ("training.py", "A training step: over eager in its faster layout", "best eager"),
+    ("training.py", "Training: over the faster eager layout", "best eager"),
 )
 
 
