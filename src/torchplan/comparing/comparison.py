@@ -51,10 +51,8 @@ def compare(
                     run: Runner = peer.make(task, (exports or Path(scratch)) / name)
                     error = difference(outputs_of(run()), expected)
                     comparable = not (draws and peer.has_own_generator)
-                    results[name], runners[name] = (
-                        Result(difference=error if comparable else None),
-                        run,
-                    )
+                    results[name] = Result(difference=error if comparable else None)
+                    runners[name] = run
                 except Exception as error:
                     results[name] = Result("failed", summarize(error))
         progress("Timing")

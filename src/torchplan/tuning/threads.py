@@ -106,10 +106,10 @@ def tune_for(
     """Thread counts are compared on tuned kernels, which are then tuned again for the best."""
     if goal == "throughput" and runs.backward:
         raise UsageError("threads='throughput' is for inference. Use 'latency', or model.eval().")
-    started, (now, *others) = time.perf_counter(), counts()
+    started, among = time.perf_counter(), counts()
     outcome = tuning(started + (deadline - started) / 3)
-    trials = search(runs, goal, [now, *others])
-    if trials[0].threads != now:
+    trials = search(runs, goal, among)
+    if trials[0].threads != among[0]:
         with using(trials[0].threads):
             outcome = tuning(deadline)
     seconds = time.perf_counter() - started
